@@ -78,12 +78,9 @@ bool
 tm_aliases_poll(tm_device *device, tm_arena *arena)
 {
     TM_ASSERT(!tm_is_capturing(device));
-    tm_backend *backend = device->backend;
     tm_generations *generations = &arena->generations;
-    bool is_done = false;
     if (generations->fence == 0 ||
-        backend->event_query(backend, device->index, generations->fence, &is_done, NULL) != TM_OK ||
-        !is_done)
+        !tm_event_is_done(device->backend, device->index, generations->fence))
         return false;
     generations->oldest_kept = generations->fenced;
     drop_fence(device, generations);

@@ -9,6 +9,7 @@ typedef struct {
     uint64_t tag;
     int size_class;
     bool is_final; /* otherwise the caller will free something and ask again */
+    bool spills;
 } request;
 
 static tm_block *
@@ -40,12 +41,15 @@ static tm_status
 serve(tm_device *device, const request *wanted, tm_block **out, tm_error *error)
 {
     tm_pool *pool = tm_pool_for_stream(device, wanted->stream);
-    tm_arena *arena = tm_arena_get(device, pool, wanted->stream, wanted->size_class);
+    tm_arena *arena = tm_arena_get(device, pool, wanted->stream, wanted->size_class, wanted->spills);
     if (arena == NULL || !tm_blocks_reserve(device, 2))
         return tm_fail_no_memory(error);
+    if (arena->timeline != NULL)
+        tm_lending_note_request(device, arena);
     if (tm_aliases_are_ageing(arena))
         tm_aliases_count_request(device, arena);
-    else if (device->scopes.count == 0 && !arena->is_plain && device->spill_countdown == 0)
+    else if (device->scopes.count == 0 && !arena->is_plain && device->spilling.countdown == 0 &&
+ !device->lending.times_pages)
         device->recent_arenas[wanted->size_class == TM_POOL_LARGE] = arena;
 
     tm_block *hole = tm_bins_find(&arena->bins, wanted->size_bytes, SIZE_MAX);
@@ -63,20 +67,27 @@ serve(tm_device *device, const request *wanted, tm_block **out, tm_error *error)
     return TM_OK;
 }
 
+/* Returns NULL unless the pool has a free block that fits. It needs only device->lock. */
+static tm_block *
+take_cached(tm_device *device, const request *wanted, const tm_pool *pool)
+{
+    tm_arena *arena = tm_arena_find(device, pool, wanted->stream, wanted->size_class, false);
+    if (arena == NULL || !tm_blocks_reserve(device, 2))
+        return NULL;
+    tm_block *hole = tm_bins_find(&arena->bins, wanted->size_bytes, SIZE_MAX);
+    return hole != NULL ? allocate_in_hole(device, wanted, hole, hole->address) : NULL;
+}
+
 static tm_block *
 borrow_from_pools(tm_device *device, const request *wanted)
 {
-    if (tm_is_private(tm_pool_for_stream(device, wanted->stream)) || !tm_blocks_reserve(device, 2))
+    if (tm_is_private(tm_pool_for_stream(device, wanted->stream)))
         return NULL;
-    for (tm_pool *pool = device->default_pool.next; pool != NULL; pool = pool->next) {
-        tm_arena *arena = tm_arena_find(device, pool, wanted->stream, wanted->size_class);
-        if (arena == NULL || !pool->serves_on_oom)
-            continue;
-        tm_block *hole = tm_bins_find(&arena->bins, wanted->size_bytes, SIZE_MAX);
-        if (hole != NULL)
-            return allocate_in_hole(device, wanted, hole, hole->address);
-    }
-    return NULL;
+    tm_block *block = NULL;
+    for (tm_pool *pool = device->default_pool.next; pool != NULL && block == NULL;
+         pool = pool->next)
+        block = pool->serves_on_oom ? take_cached(device, wanted, pool) : NULL;
+    return block;
 }
 
 static tm_status
@@ -95,10 +106,10 @@ serve_or_spill(tm_device *device, const request *wanted, tm_block **out, tm_erro
     tm_status status = serve_tightly(device, wanted, out, error);
     if (status != TM_OUT_OF_MEMORY || !tm_spill_is_possible(device, wanted->stream))
         return status;
-    tm_spill_restart_countdown(device);
-    device->is_spilling = true;
-    status = serve_tightly(device, wanted, out, error);
-    device->is_spilling = false;
+    tm_spill_begin(device);
+    request spill = *wanted;
+    spill.spills = true;
+    status = serve_tightly(device, &spill, out, error);
     device->stats.num_spills += status == TM_OK;
     return status;
 }
@@ -110,8 +121,6 @@ serve_or_flush(tm_device *device, const request *wanted, tm_block **out, tm_erro
         return TM_OUT_OF_MEMORY;
     adapt_to_address_limit(device);
     tm_streams_poll(device);
-    if (device->spill_countdown > 0)
-        tm_spill_count_request(device);
     tm_status status = serve(device, wanted, out, error);
     if (status != TM_OUT_OF_MEMORY || !wanted->is_final)
         return status;
@@ -129,7 +138,12 @@ serve_or_flush(tm_device *device, const request *wanted, tm_block **out, tm_erro
     }
     /* This also releases the idle host pages, which may be another stream's. */
     status = tm_flush(device, error);
-    return status == TM_OK ? serve_or_spill(device, wanted, out, error) : status;
+    if (status == TM_OK)
+        status = serve_or_spill(device, wanted, out, error);
+    if (status != TM_OUT_OF_MEMORY || device->spilling.device_bytes == 0)
+        return status;
+    device->spilling.device_bytes = 0; /* The driver's margin is better used than failing. */
+    return serve_tightly(device, wanted, out, error);
 }
 
 static void
@@ -159,7 +173,7 @@ report_out_of_memory(tm_device *device, const request *wanted, tm_alloc_failure 
         .allocated_bytes = allocated_bytes,
         .reserved_bytes = tm_reserved_bytes(device),
         .spilled_bytes = tm_spilled_bytes(device),
-        .spill_limit_bytes = device->spill_limit_bytes,
+        .spill_limit_bytes = device->spilling.limit_bytes,
         .pending_bytes = tm_active_bytes(device) - allocated_bytes,
         .is_capturing = tm_is_capturing(device),
     };
@@ -185,7 +199,24 @@ report_out_of_memory(tm_device *device, const request *wanted, tm_alloc_failure 
                                        .spilled_bytes = facts->spilled_bytes});
 }
 
-/* The general path. Called with the device's lock held, and releases it. */
+/* Another thread holds the page lock, perhaps for a long miss. Serves the request if the cache can.
+ * Otherwise it returns NULL, once it has that lock too. */
+static tm_block *
+take_cached_or_wait(tm_device *device, const request *wanted)
+{
+    if (wanted->requested_bytes - 1 < TM_MAX_REQUEST_BYTES) {
+        tm_streams_poll(device);
+        tm_block *block = take_cached(device, wanted, tm_pool_for_stream(device, wanted->stream));
+        if (block != NULL)
+            return block;
+    }
+    tm_lock_release(&device->lock);
+    tm_lock_acquire(&device->page_lock);
+    tm_lock_acquire(&device->lock);
+    return NULL;
+}
+
+/* The general path. Called with device->lock held, and releases it. */
 static TM_NOINLINE uintptr_t
 alloc_slowly(tm_allocator *self, tm_device *device, size_t requested_bytes, tm_stream stream,
              uint64_t tag, bool is_final, tm_alloc_failure *failure)
@@ -196,9 +227,18 @@ alloc_slowly(tm_allocator *self, tm_device *device, size_t requested_bytes, tm_s
         TM_MAX(requested_bytes, tm_round_up(requested_bytes, self->alignment_mask + 1));
     wanted.size_class = wanted.size_bytes > TM_SMALL_POOL_MAX_BYTES ? TM_POOL_LARGE : TM_POOL_SMALL;
 
-    tm_error error;
     tm_block *block = NULL;
+    if (!tm_lock_try_acquire(&device->page_lock) &&
+        (block = take_cached_or_wait(device, &wanted)) != NULL) {
+        uintptr_t address = block->address;
+        tm_lock_release(&device->lock);
+        return address;
+    }
+    tm_error error;
     device->current_tag = tag;
+    if (device->spilling.countdown > 0 && tm_spill_count_request(device) &&
+        self->options.on_stranded != NULL)
+        self->options.on_stranded();
     tm_status status = requested_bytes != 0
                            ? tm_device_open(self, device, &error)
                            : tm_fail(&error, TM_INVALID_ARGUMENT, "a block cannot be empty");
@@ -269,6 +309,8 @@ free_on(tm_device *device, uintptr_t address)
         return false;
     }
     tm_block *block = tm_blocks_begin_free(device, link);
+    if (TM_UNLIKELY(device->lending.times_pages))
+        tm_lending_time_pages(device, block);
     if (TM_UNLIKELY(block->uses != NULL))
         tm_streams_await(device, block);
     else

@@ -2,7 +2,7 @@
  *
  *   block    a span of addresses that is allocated, waiting for other streams, or free
  *   page     a piece of physical memory. While no block uses it, it can be mapped at other
- *            addresses where its stream needs memory
+ *            addresses that need memory
  *   segment  a run of addresses with memory behind them: adjacent pages, or one plain allocation
  *            (such as a cudaMalloc)
  *   pool     blocks that are kept apart, for a CUDA graph or a MemPool; {0, 0} is the default
@@ -73,6 +73,9 @@ typedef struct {
     /* Free memory beyond this much is released at once; 0 means no bound. It applies only to a
      * backend that has no queued work, such as the host. */
     size_t max_idle_bytes;
+    /* Optional. Called under the lock, when a spike is over but live blocks are still on the host.
+     * It should arrange a call of tm_allocator_bring_back. */
+    void (*on_stranded)(void);
 } tm_allocator_options;
 
 /* Calls nothing in the backend, which must outlive the allocator. NULL when memory runs out. */
@@ -228,6 +231,17 @@ void tm_allocator_get_limits(tm_allocator *self, int device, size_t *limit_bytes
  * virtual memory in the default pool spills, and only while pages may move. */
 tm_status tm_allocator_set_spill_limit(tm_allocator *self, int device, size_t limit_bytes,
                                        tm_error *error);
+
+/* Moves live blocks from host pages to the device, if it has room for them all. Their addresses stay, but
+ * are unmapped for a moment, so no other thread may queue work on them during the call. It waits for
+ * the device. A block that is pinned or was given to record_stream stays where it is. */
+tm_status tm_allocator_bring_back(tm_allocator *self, tm_error *error);
+
+/* Lets idle pages move between these streams, and those that were listed before. The list must have
+ * every stream that the program may use without telling the allocator, and none that may be
+ * destroyed. No page is lent while the allocator knows of a stream that is not listed. */
+void tm_allocator_list_streams(tm_allocator *self, int device, const tm_stream *streams,
+                               size_t count);
 
 typedef enum {
     TM_PEER_REQUIRED,    /* a request fails if the peer cannot be given its new pages */

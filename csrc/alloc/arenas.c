@@ -13,20 +13,20 @@ needs_plain(const tm_device *device, const tm_pool *pool)
 }
 
 tm_arena *
-tm_arena_find(const tm_device *device, const tm_pool *pool, tm_stream stream, int size_class)
+tm_arena_find(const tm_device *device, const tm_pool *pool, tm_stream stream, int size_class, bool is_for_spills)
 {
     for (tm_arena *arena = pool->arenas; arena != NULL; arena = arena->next)
         if (arena->stream == stream && arena->size_class == size_class &&
             arena->is_plain == needs_plain(device, pool) && arena->splits != pool->never_splits &&
-            arena->is_for_spills == device->is_spilling)
+            arena->is_for_spills == is_for_spills)
             return arena;
     return NULL;
 }
 
 tm_arena *
-tm_arena_get(tm_device *device, tm_pool *pool, tm_stream stream, int size_class)
+tm_arena_get(tm_device *device, tm_pool *pool, tm_stream stream, int size_class, bool is_for_spills)
 {
-    tm_arena *arena = tm_arena_find(device, pool, stream, size_class);
+    tm_arena *arena = tm_arena_find(device, pool, stream, size_class, is_for_spills);
     if (arena != NULL)
         return arena;
     if ((arena = calloc(1, sizeof *arena)) == NULL)
@@ -35,8 +35,9 @@ tm_arena_get(tm_device *device, tm_pool *pool, tm_stream stream, int size_class)
     arena->size_class = size_class;
     arena->is_plain = needs_plain(device, pool);
     arena->splits = !pool->never_splits;
-    arena->is_for_spills = device->is_spilling;
+    arena->is_for_spills = is_for_spills;
     arena->generations = (tm_generations){.current = 1, .oldest_kept = 1};
+    tm_lending_attach(device, arena);
     arena->pool = pool;
     arena->next = pool->arenas;
     return pool->arenas = arena;

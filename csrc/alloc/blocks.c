@@ -135,12 +135,11 @@ split(tm_device *device, tm_block *block, size_t size_bytes)
     return front;
 }
 
-tm_block *
-tm_blocks_convert(tm_device *device, tm_block *block, uintptr_t address, size_t size_bytes)
+/* Returns the part as a block of its own, which is in no list. */
+static tm_block *
+cut_out(tm_device *device, tm_block *block, uintptr_t address, size_t size_bytes)
 {
     TM_ASSERT(block->state >= TM_FREE && tm_block_contains(block, address, size_bytes));
-    TM_ASSERT(!block->arena->is_plain && (address | size_bytes) % device->facts.granule_bytes == 0);
-    tm_span_state state = block->state == TM_GAP ? TM_FREE : TM_GAP;
     delist(block);
     if (address > block->address)
         enlist(split(device, block, address - block->address));
@@ -149,6 +148,13 @@ tm_blocks_convert(tm_device *device, tm_block *block, uintptr_t address, size_t 
         block = split(device, rest, size_bytes);
         enlist(rest);
     }
+    return block;
+}
+
+/* Makes a block that is in no list free, or a gap. Returns the merged block. */
+static tm_block *
+merge_as(tm_device *device, tm_block *block, tm_span_state state)
+{
     block->state = (uint8_t)state;
     if (tm_block_is(block->after, state)) {
         delist(block->after);
@@ -161,6 +167,30 @@ tm_blocks_convert(tm_device *device, tm_block *block, uintptr_t address, size_t 
     }
     enlist(block);
     return block;
+}
+
+tm_block *
+tm_blocks_convert(tm_device *device, tm_block *block, uintptr_t address, size_t size_bytes)
+{
+    TM_ASSERT(!block->arena->is_plain && (address | size_bytes) % device->facts.granule_bytes == 0);
+    tm_span_state state = block->state == TM_GAP ? TM_FREE : TM_GAP;
+    return merge_as(device, cut_out(device, block, address, size_bytes), state);
+}
+
+tm_block *
+tm_blocks_set_aside(tm_device *device, tm_block *block, uintptr_t address, size_t size_bytes)
+{
+    TM_ASSERT(block->state == TM_FREE);
+    block = cut_out(device, block, address, size_bytes);
+    block->state = TM_SET_ASIDE;
+    return block;
+}
+
+tm_block *
+tm_blocks_put_back(tm_device *device, tm_block *block)
+{
+    TM_ASSERT(block->state == TM_SET_ASIDE);
+    return merge_as(device, block, TM_FREE);
 }
 
 tm_block *

@@ -24,6 +24,13 @@ void tm_blocks_end_range(tm_device *device, tm_range *range);
 tm_block *tm_blocks_convert(tm_device *device, tm_block *block, uintptr_t address,
                             size_t size_bytes);
 
+/* Keeps part of a free block from requests and from merging, and returns that part. Takes up to two
+ * spare records. */
+tm_block *tm_blocks_set_aside(tm_device *device, tm_block *block, uintptr_t address,
+                              size_t size_bytes);
+/* Undoes that, and returns the merged free block. */
+tm_block *tm_blocks_put_back(tm_device *device, tm_block *block);
+
 /* Allocates any part of a free block. Takes up to two spare records. */
 tm_block *tm_blocks_allocate_at(tm_device *device, tm_block *hole, uintptr_t address,
                                 size_t size_bytes, size_t requested_bytes, uint64_t tag);
@@ -154,6 +161,7 @@ tm_blocks_allocate(tm_device *device, tm_block *hole, size_t size_bytes, size_t 
             tm_bins_insert(&arena->bins, hole);
         }
     }
+    device->clock++;
     block->state = TM_ALLOCATED;
     block->requested_bytes = requested_bytes;
     block->tag = tag;
@@ -173,6 +181,7 @@ tm_blocks_begin_free(tm_device *device, tm_block **link)
     tm_block *block = *link;
     TM_ASSERT(tm_block_is(block, TM_ALLOCATED));
     *link = block->next; /* NOLINT(clang-analyzer-core.NullDereference): the block exists */
+    block->arena->freed_at = device->clock;
     tm_blocks_emit_event(device, TM_ALLOC_EVENT_FREE_REQUESTED, block);
     return block;
 }

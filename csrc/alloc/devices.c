@@ -45,7 +45,7 @@ before_fork(void)
     tm_lock_acquire(&all_allocators.lock);
     for (tm_allocator *self = all_allocators.first; self != NULL; self = self->next)
         for (int index = 0; self->options.survives_fork && index < TM_MAX_DEVICES; index++)
-            tm_lock_acquire(&self->devices[index].lock);
+            tm_device_lock(self, index, NULL);
 }
 
 static void
@@ -53,7 +53,7 @@ after_fork(void)
 {
     for (tm_allocator *self = all_allocators.first; self != NULL; self = self->next)
         for (int index = 0; self->options.survives_fork && index < TM_MAX_DEVICES; index++)
-            tm_lock_release(&self->devices[index].lock);
+            tm_device_unlock(&self->devices[index]);
     tm_lock_release(&all_allocators.lock);
 }
 
@@ -126,6 +126,7 @@ delete_device(tm_device *device)
     if (!device->is_abandoned)
         tm_flush(device, NULL);
     tm_streams_free_all(device);
+    tm_lending_free_all(device);
     tm_blocks_free_all(device);
     TM_VEC_FREE(&device->steps);
     tm_map_free(&device->misses);
@@ -156,6 +157,7 @@ tm_device_lock(tm_allocator *self, int index, tm_error *error)
                      TM_MAX_DEVICES - 1, index);
         return NULL;
     }
+    tm_lock_acquire(&self->devices[index].page_lock);
     tm_lock_acquire(&self->devices[index].lock);
     return &self->devices[index];
 }
@@ -165,6 +167,7 @@ tm_device_unlock(tm_device *device)
 {
     TM_ASSERT(tm_lock_is_held(&device->lock));
     tm_lock_release(&device->lock);
+    tm_lock_release(&device->page_lock);
 }
 
 tm_status
@@ -280,7 +283,8 @@ tm_device_room_under_limit(const tm_device *device)
 size_t
 tm_device_room(const tm_device *device)
 {
-    size_t total_bytes = device->facts.total_bytes;
+    size_t total_bytes = device->spilling.device_bytes != 0 ? device->spilling.device_bytes
+                                                            : device->facts.total_bytes;
     size_t taken_bytes = TM_MIN(total_bytes, tm_reserved_bytes(device) - device->sourced_bytes);
     return TM_MIN(tm_device_room_under_limit(device), total_bytes - taken_bytes);
 }
@@ -364,14 +368,15 @@ tm_allocator_enable_peer(tm_allocator *self, int index, int peer, tm_peer_need n
 void
 tm_allocator_get_stats(tm_allocator *self, int index, tm_allocator_stats *out)
 {
-    tm_device *device = tm_device_lock(self, index, NULL);
-    if (device == NULL) {
-        *out = (tm_allocator_stats){0};
+    *out = (tm_allocator_stats){0};
+    if (index < 0 || index >= TM_MAX_DEVICES)
         return;
-    }
+    tm_device *device = &self->devices[index];
+    tm_lock_acquire(&device->lock);
     tm_counters_sync(device);
     *out = device->stats;
-    tm_device_unlock(device);
+    out->driver_calls = device->driver_calls;
+    tm_lock_release(&device->lock);
 }
 
 void
@@ -396,5 +401,6 @@ tm_allocator_reset_accumulated(tm_allocator *self, int index)
     tm_device_stats_reset_accumulated(&device->stats.torch);
     tm_stat spilled = {device->stats.spilled_bytes.current, device->stats.spilled_bytes.peak, 0, 0};
     device->stats = (tm_allocator_stats){.torch = device->stats.torch, .spilled_bytes = spilled};
+    device->driver_calls = 0;
     tm_device_unlock(device);
 }

@@ -5,6 +5,8 @@
 enum {
     /* Saving less than 1/WORTHWHILE_SHARE of the reserved bytes is not worth extra page moves. */
     WORTHWHILE_SHARE = 1024,
+    /* Nor is less than this share worth asking the other streams how far they have got. */
+    WORTH_ASKING_SHARE = 128,
     /* How often one request of a loop may need the driver before it is given new pages. */
     MAX_DRIVER_MISSES = 12,
     /* check_free_memory skips plans that create less than this. */
@@ -38,15 +40,16 @@ allowance(const miss *self)
     return TM_MIN(room_bytes, goal_bytes - TM_MIN(goal_bytes, tm_reserved_bytes(device)));
 }
 
-static tm_status
-find_fresh_window(miss *self, tm_window *out, tm_error *error)
+tm_status
+tm_arena_fresh_window(tm_device *device, tm_arena *arena, size_t size_bytes, tm_window *out,
+                      tm_error *error)
 {
-    *out = tm_window_fresh(self->arena, self->size_bytes);
+    *out = tm_window_fresh(arena, size_bytes);
     if (out->first != NULL)
         return TM_OK;
     tm_block *gap;
-    tm_status status = tm_arena_add_range(self->device, self->arena, self->size_bytes, &gap, error);
-    *out = tm_window_fresh(self->arena, self->size_bytes);
+    tm_status status = tm_arena_add_range(device, arena, size_bytes, &gap, error);
+    *out = tm_window_fresh(arena, size_bytes);
     return status;
 }
 
@@ -66,7 +69,7 @@ find_window(miss *self, tm_error *error)
     if (self->was_blocked && self->window.missing_bytes > 0 && !tm_is_capturing(device) &&
         tm_aliases_poll(device, arena))
         self->window = tm_window_choose(device, arena, self->size_bytes, &self->was_blocked);
-    return self->window.first != NULL ? TM_OK : find_fresh_window(self, &self->window, error);
+    return self->window.first != NULL ? TM_OK : tm_arena_fresh_window(device, arena, self->size_bytes, &self->window, error);
 }
 
 static bool
@@ -90,7 +93,7 @@ plan_least_growth(miss *self)
     if (new_bytes <= self->allowance_bytes + worthwhile_bytes)
         return true;
     tm_window fresh;
-    if (find_fresh_window(self, &fresh, NULL) != TM_OK)
+    if (tm_arena_fresh_window(self->device, self->arena, self->size_bytes, &fresh, NULL) != TM_OK)
         return true;
     if (!plan(self, &fresh))
         return false;
@@ -101,12 +104,14 @@ plan_least_growth(miss *self)
 }
 
 static void
-discard_unplaced_pages(tm_device *device)
+abandon_plan(tm_device *device)
 {
     for (size_t index = 0; index < device->steps.count; index++) {
-        tm_page *page = device->steps.items[index].page;
-        if (page != NULL && page->home == NULL)
-            tm_page_discard(device, page, NULL);
+        const tm_step *step = &device->steps.items[index];
+        if (step->source != NULL)
+            tm_blocks_put_back(device, step->source);
+        if (step->page != NULL && step->page->home == NULL)
+            tm_page_discard(device, step->page, NULL);
     }
 }
 
@@ -130,7 +135,7 @@ check_free_memory(const miss *self, tm_error *error)
 
 /* Every page is created before any is mapped, so a lack of memory changes nothing. */
 static tm_status
-carry_out(miss *self, tm_block **hole, tm_error *error)
+create_pages(const miss *self, tm_error *error)
 {
     tm_device *device = self->device;
     tm_step *steps = device->steps.items, *end = steps + device->steps.count;
@@ -139,24 +144,123 @@ carry_out(miss *self, tm_block **hole, tm_error *error)
     for (tm_step *step = steps; step < end && status == TM_OK; step++)
         if (step->page == NULL)
             status = tm_page_create(device, step->size_bytes, false, &step->page, error);
-    tm_block *block = self->window.first;
-    for (const tm_step *step = steps; step < end && status == TM_OK; step++) {
-        tm_page *page = step->page;
-        tm_mapping *old_home = page->home;
-        tm_block *source = NULL;
-        if (old_home != NULL)
-            source = tm_blocks_seek(page->anchor != NULL ? page->anchor : old_home->range->first,
-                                    old_home->address);
-        block = tm_blocks_seek(block, step->address);
-        tm_loop_cancel_return(device, page);
-        status = tm_page_place(device, step, source, &block, error);
-        if (status == TM_OK && old_home != NULL)
-            tm_loop_schedule_return(device, page, old_home);
-    }
-    if (status != TM_OK)
-        discard_unplaced_pages(device);
-    *hole = block;
     return status;
+}
+
+/* The free block that holds an idle page. */
+static tm_block *
+find_source(const tm_page *page)
+{
+    return tm_blocks_seek(page->anchor != NULL ? page->anchor : page->home->range->first,
+                          page->home->address);
+}
+
+/* Sets aside the free memory that the plan counts on: the window's, and the pages that will move. */
+static bool
+set_aside(miss *self)
+{
+    tm_device *device = self->device;
+    tm_window *window = &self->window;
+    if (!tm_blocks_reserve(device, 2 * device->steps.count + 4))
+        return false;
+    for (tm_block *block = window->first; block != NULL && block->address < window->end;
+         block = block->after) {
+        if (block->state != TM_FREE)
+            continue;
+        uintptr_t address = TM_MAX(block->address, window->address);
+        block = tm_blocks_set_aside(device, block, address,
+                                    TM_MIN(tm_block_end(block), window->end) - address);
+        if (address == window->address)
+            window->first = block;
+    }
+    tm_block *next = NULL; /* Pages are mostly taken in order of address. */
+    for (size_t index = 0; index < device->steps.count; index++) {
+        tm_step *step = &device->steps.items[index];
+        if (step->page == NULL)
+            continue;
+        uintptr_t address = step->page->home->address;
+        if (next == NULL || !tm_block_contains(next, address, step->size_bytes))
+            next = find_source(step->page);
+        step->source = tm_blocks_set_aside(device, next, address, step->size_bytes);
+        next = step->source->after;
+    }
+    return true;
+}
+
+static void
+put_back_window(tm_device *device, tm_window *window)
+{
+    for (tm_block *block = window->first; block != NULL && block->address < window->end;
+         block = block->after) {
+        if (block->state != TM_SET_ASIDE)
+            continue;
+        bool is_first = block == window->first;
+        block = tm_blocks_put_back(device, block);
+        if (is_first)
+            window->first = block;
+    }
+}
+
+/* Makes all of the plan's driver calls, while other threads go on allocating and freeing. Each page
+ * gets an alias at its new address, which changes no block. *mapped_count is how many did. */
+static tm_status
+map_unlocked(miss *self, size_t *mapped_count, tm_error *error)
+{
+    tm_device *device = self->device;
+    *mapped_count = 0;
+    if (!set_aside(self))
+        return tm_fail_no_memory(error);
+    tm_range *range = self->window.first->range;
+    int64_t moves = 0;
+    device->is_mapping = true;
+    tm_lock_release(&device->lock);
+    tm_status status = create_pages(self, error);
+    while (status == TM_OK && *mapped_count < device->steps.count) {
+        tm_step *step = &device->steps.items[*mapped_count];
+        if (step->alias == NULL && (status = tm_page_map(device, range, step, error)) == TM_OK)
+            moves += step->source != NULL;
+        *mapped_count += status == TM_OK;
+    }
+    tm_lock_acquire(&device->lock);
+    device->is_mapping = false;
+    device->stats.page_moves += moves;
+    put_back_window(device, &self->window);
+    return status;
+}
+
+static tm_status
+place_page(tm_device *device, tm_step *step, tm_block **block, tm_error *error)
+{
+    tm_page *page = step->page;
+    tm_mapping *old_home = page->home;
+    *block = tm_blocks_seek(*block, step->address);
+    tm_block *source = step->source != NULL ? tm_blocks_put_back(device, step->source)
+                       : old_home != NULL   ? find_source(page)
+                                            : NULL;
+    step->source = NULL;
+    tm_loop_cancel_return(device, page);
+    tm_status status = tm_page_place(device, step, source, block, error);
+    if (status == TM_OK && old_home != NULL)
+        tm_loop_schedule_return(device, page, old_home);
+    return status;
+}
+
+static tm_status
+carry_out(miss *self, tm_block **hole, tm_error *error)
+{
+    tm_device *device = self->device;
+    size_t count = device->steps.count;
+    /* A backend without aliases maps each page as it is placed. Its calls are quick. */
+    bool unlocks = self->window.missing_bytes > 0 && device->backend->remap == NULL;
+    tm_status status = unlocks ? map_unlocked(self, &count, error) : create_pages(self, error);
+    tm_status placing = unlocks ? TM_OK : status;
+    *hole = self->window.first;
+    for (size_t index = 0; index < count && placing == TM_OK; index++)
+        placing = place_page(device, &device->steps.items[index], hole, error);
+    if (status == TM_OK && placing == TM_OK)
+        return TM_OK;
+    abandon_plan(device);
+    return placing != TM_OK ? placing : status;
 }
 
 static size_t
@@ -172,6 +276,14 @@ plan_and_carry_out(miss *self, tm_block **hole, tm_error *error)
         return tm_fail_no_memory(error);
     return self->new_bytes <= room_for(self->device, self->arena) ? carry_out(self, hole, error)
                                                                   : TM_OUT_OF_MEMORY;
+}
+
+/* Whether other streams' pages, if they turned out to be safe, would save memory or moves. */
+static bool
+would_borrow(const miss *self)
+{
+    return self->window.missing_bytes > self->allowance_bytes &&
+           self->idle_pages.withheld_bytes > tm_reserved_bytes(self->device) / WORTH_ASKING_SHARE;
 }
 
 tm_status
@@ -191,6 +303,11 @@ tm_grow(tm_device *device, tm_arena *arena, size_t size_bytes, tm_block **hole, 
         return status;
     int64_t moves = device->stats.page_moves;
     self.allowance_bytes = allowance(&self);
+    if (would_borrow(&self)) {
+        tm_lending_update(device, arena, self.idle_pages.oldest_withheld);
+        if ((status = find_window(&self, error)) != TM_OK)
+            return status;
+    }
     status = plan_and_carry_out(&self, hole, error);
     /* Other processes share the device, so it may have less free memory than we assumed. Try again,
      * with idle pages wherever possible. */

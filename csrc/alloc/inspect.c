@@ -192,8 +192,8 @@ tm_pool_find_range(const tm_pool *pool, uintptr_t address)
     return NULL;
 }
 
-static tm_block *
-find_on(tm_device *device, uintptr_t address)
+tm_block *
+tm_find_block(tm_device *device, uintptr_t address)
 {
     tm_block *block = *tm_blocks_find_link(device, address);
     for (const tm_pool *pool = &device->default_pool; block == NULL && pool != NULL;
@@ -210,7 +210,7 @@ tm_lock_block(tm_allocator *self, uintptr_t address, tm_device **owner)
 {
     for (uint64_t left = self->open_devices; left != 0; left &= left - 1) {
         *owner = tm_device_lock(self, __builtin_ctzll(left), NULL);
-        tm_block *block = find_on(*owner, address);
+        tm_block *block = tm_find_block(*owner, address);
         if (block != NULL)
             return block;
         tm_device_unlock(*owner);

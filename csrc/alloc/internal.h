@@ -1,5 +1,5 @@
 /* Functions that the allocator's files share. types.h has the glossary. Unless a comment says
- * otherwise, the caller holds the device's lock, and a failure leaves the structure valid.
+ * otherwise, the caller holds both of the device's locks, and a failure leaves the structure valid.
  *
  * tm_allocator_delete takes no lock, since no other thread may be using the allocator. So the
  * functions that it reaches, which free and release, cannot assert that the lock is held. */
@@ -11,7 +11,7 @@
 
 /* A backend call that counts towards driver_calls. */
 #define TM_DRIVER(device, call, ...)                                                               \
-    ((device)->stats.driver_calls++,                                                               \
+    ((void)(device)->driver_calls++,                                                               \
      (device)->backend->call((device)->backend, (device)->index, __VA_ARGS__))
 
 #define TM_EACH_ARENA(device, arena)                                                               \
@@ -38,7 +38,7 @@ tm_is_private(const tm_pool *pool)
 
 /* ---- devices.c ---- */
 
-/* Takes the lock. NULL, with *error set, for an index out of range. */
+/* Takes both locks. NULL, with *error set, for an index out of range. */
 tm_device *tm_device_lock(tm_allocator *self, int index, tm_error *error);
 void tm_device_unlock(tm_device *device);
 tm_status tm_device_open(tm_allocator *self, tm_device *device, tm_error *error);
@@ -58,17 +58,18 @@ void tm_device_account(tm_device *device, tm_arena *arena, tm_alloc_event_kind k
 
 /* ---- inspect.c ---- */
 
-/* Call it without the lock. Returns the allocated block that contains the address, with its device
- * *owner locked; or NULL. */
+/* The allocated block that contains the address, or NULL. It needs only device->lock. */
+tm_block *tm_find_block(tm_device *device, uintptr_t address);
+/* Call it with no lock. The same on any device, which is then locked and stored in *owner. */
 tm_block *tm_lock_block(tm_allocator *self, uintptr_t address, tm_device **owner);
 tm_range *tm_pool_find_range(const tm_pool *pool, uintptr_t address);
 
 /* ---- arenas.c ---- */
 
 tm_arena *tm_arena_find(const tm_device *device, const tm_pool *pool, tm_stream stream,
-                        int size_class);
+                        int size_class, bool is_for_spills);
 /* Finds or creates the arena. NULL when host memory runs out. */
-tm_arena *tm_arena_get(tm_device *device, tm_pool *pool, tm_stream stream, int size_class);
+tm_arena *tm_arena_get(tm_device *device, tm_pool *pool, tm_stream stream, int size_class, bool is_for_spills);
 
 /* Adds a range of at least this size. *out is its one block: a gap, or in a plain arena a free
  * block. */
@@ -111,8 +112,11 @@ tm_status tm_alias_unmap(tm_device *device, tm_mapping *alias, tm_error *error);
 
 tm_status tm_page_create(tm_device *device, size_t size_bytes, bool is_on_host, tm_page **out,
                          tm_error *error);
-/* Releases a page that has no mapping. If the backend fails, the next flush tries again. */
+/* Releases a page that has no home. If the backend fails, the next flush tries again. */
 tm_status tm_page_discard(tm_device *device, tm_page *page, tm_error *error);
+
+/* Maps the step's page at its address, and sets step->alias. It needs only the page lock. */
+tm_status tm_page_map(tm_device *device, tm_range *range, tm_step *step, tm_error *error);
 
 /* Carries out one step of a plan: makes the step's address the home of its page. The page is either
  * new (`source` is NULL) or idle in the free block `source`. On entry *block is the gap that
@@ -134,6 +138,27 @@ void tm_streams_poll(tm_device *device);
  * pending blocks await on other devices. A block stays pending if its event cannot be recorded. */
 tm_status tm_streams_drain(tm_device *device, tm_error *error);
 void tm_streams_free_all(tm_device *device);
+
+static inline bool
+tm_event_is_done(tm_backend *backend, int index, tm_backend_event event)
+{
+    bool is_done = false;
+    return backend->event_query(backend, index, event, &is_done, NULL) == TM_OK && is_done;
+}
+
+/* ---- lending.c ---- */
+
+void tm_lending_attach(const tm_device *device, tm_arena *arena);
+void tm_lending_free_all(tm_device *device);
+/* For an arena with a timeline. While pages are timed, the hit path must not be used. */
+void tm_lending_note_request(tm_device *device, const tm_arena *arena);
+/* While pages are timed, every free must call this. It needs only device->lock. */
+void tm_lending_time_pages(tm_device *device, const tm_block *block);
+/* No block on this idle page was freed after the time that this returns. */
+uint64_t tm_lending_freed_at(const tm_device *device, const tm_page *page);
+/* Asks the streams how far they have got, but gives up once a page freed at `oldest` is sure to
+ * be unsafe. It releases device->lock for a while, so any window is then stale. */
+void tm_lending_update(tm_device *device, const tm_arena *borrower, uint64_t oldest);
 
 /* ---- aliases.c ---- */
 
@@ -180,6 +205,9 @@ tm_status tm_flush(tm_device *device, tm_error *error);
 tm_status tm_flush_before_spill(tm_device *device, tm_error *error);
 /* Releases the idle pages of spill arenas, unless they are pinned. */
 void tm_release_spilled(tm_device *device);
+/* Waits for the device. Then unmaps the aliases of spill arenas and releases their idle pages, and
+ * the other arenas' until the device has this much room. */
+tm_status tm_make_room(tm_device *device, size_t room_bytes, tm_error *error);
 /* Releases the memory of a block that was just freed, until the device's free memory is within
  * max_idle_bytes. */
 void tm_trim(tm_device *device, tm_block *block);
@@ -193,6 +221,9 @@ enum {
 /* The idle pages that could move to an arena now. */
 typedef struct {
     tm_page *by_granules[TM_MAX_PAGE_GRANULES + 1]; /* a list for each size, best page first */
+    /* Other streams' idle pages that are not yet known to be safe, and the earliest of their frees. */
+    size_t withheld_bytes;
+    uint64_t oldest_withheld;
 } tm_idle_pages;
 
 /* A candidate place for a request: a run of free blocks and gaps. */
@@ -266,15 +297,24 @@ void tm_slack_count_moves(tm_device *device, size_t moves);
 bool tm_spill_is_possible(tm_device *device, tm_stream stream);
 /* How many more bytes of host pages are allowed. */
 size_t tm_spill_room(const tm_device *device);
+/* How many more bytes of the device may be reserved, leaving the driver a margin. It asks the
+ * driver. */
+size_t tm_spill_device_room(tm_device *device);
 /* Creates the new pages of the plan: on the device while it has room, and then on the host. */
 tm_status tm_spill_create_pages(tm_device *device, tm_error *error);
-/* While the countdown runs, every request must call tm_spill_count_request. */
-void tm_spill_restart_countdown(tm_device *device);
-void tm_spill_count_request(tm_device *device);
+/* Call it before each attempt to spill. It starts the countdown. */
+void tm_spill_begin(tm_device *device);
+/* While the countdown runs, every request must call this. Returns whether it has just ended with
+ * live blocks still on the host. */
+bool tm_spill_count_request(tm_device *device);
 
 /* ---- growth.c ---- */
 
-/* Handles a miss in a virtual arena. On success the request fits at *address, in the free block
+/* A window where nothing was ever mapped, in a new range if need be. */
+tm_status tm_arena_fresh_window(tm_device *device, tm_arena *arena, size_t size_bytes,
+                                tm_window *out, tm_error *error);
+
+/* Handles a miss in a virtual arena. It may release device->lock for a while. On success the request fits at *address, in the free block
  * *hole. */
 tm_status tm_grow(tm_device *device, tm_arena *arena, size_t size_bytes, tm_block **hole,
                   uintptr_t *address, tm_error *error);

@@ -58,7 +58,9 @@ void
 tm_loop_schedule_return(tm_device *device, tm_page *page, tm_mapping *old_home)
 {
     TM_ASSERT(page->return_to == NULL && page->home != old_home);
-    if (!device->is_in_loop || device->backend->remap != NULL)
+    /* A page that another stream lent cannot go back until this stream has finished with it. */
+    if (!device->is_in_loop || device->backend->remap != NULL ||
+        old_home->range->arena->stream != page->home->range->arena->stream)
         return;
     page->return_to = old_home;
     if (page->home->kept_for_loop != device->loop_number)
@@ -79,7 +81,8 @@ gap_of(const tm_mapping *alias)
 void
 tm_loop_return_pages(tm_device *device, tm_block *block, uintptr_t address, uintptr_t end)
 {
-    if (block->arena->is_plain || !device->allows_moves || tm_is_capturing(device))
+    if (block->arena->is_plain || !device->allows_moves || tm_is_capturing(device) ||
+        device->is_mapping)
         return;
     const tm_range *range = block->range;
     tm_block *anchor = block;
@@ -99,7 +102,7 @@ tm_loop_return_pages(tm_device *device, tm_block *block, uintptr_t address, uint
         tm_loop_cancel_return(device, page);
         if (!page->is_pinned)
             tm_page_place(device,
-                          &(tm_step){return_to->address, return_to->size_bytes, page, return_to},
+                          &(tm_step){return_to->address, return_to->size_bytes, page, return_to, NULL},
                           block, &gap, NULL);
     }
 }

@@ -98,7 +98,10 @@ tm_page_create(tm_device *device, size_t size_bytes, bool is_on_host, tm_page **
 tm_status
 tm_page_discard(tm_device *device, tm_page *page, tm_error *error)
 {
-    TM_ASSERT(page->mappings == NULL);
+    /* The driver keeps a released page until a flush has unmapped it. */
+    for (tm_mapping *mapping = page->mappings; mapping != NULL; mapping = mapping->next)
+        mapping->page = NULL;
+    page->mappings = NULL;
     tm_status status = TM_DRIVER(device, release, page->handle, page->size_bytes, error);
     if (status == TM_OK) {
         free(page);
@@ -141,9 +144,8 @@ map_and_grant(tm_device *device, tm_mapping *mapping, tm_error *error)
     return status;
 }
 
-static tm_status
-add_mapping(tm_device *device, tm_range *range, const tm_step *step, tm_mapping **out,
-            tm_error *error)
+tm_status
+tm_page_map(tm_device *device, tm_range *range, tm_step *step, tm_error *error)
 {
     uintptr_t end = step->address + step->size_bytes;
     for (tm_mapping *alias; (alias = tm_mapping_first(device, range, step->address, end));) {
@@ -160,7 +162,7 @@ add_mapping(tm_device *device, tm_range *range, const tm_step *step, tm_mapping 
                             .page = step->page};
     tm_status status = map_and_grant(device, mapping, error);
     if (status == TM_OK)
-        *out = mapping;
+        step->alias = mapping;
     return status;
 }
 
@@ -192,13 +194,14 @@ tm_page_place(tm_device *device, const tm_step *step, tm_block *source, tm_block
     TM_ASSERT(mapping == NULL || (mapping->page == page && mapping->address == step->address));
     TM_ASSERT((source != NULL) == (page->home != NULL));
     if (mapping == NULL) {
-        tm_status status = add_mapping(device, range, step, &mapping, error);
+        tm_step mapped = *step;
+        tm_status status = tm_page_map(device, range, &mapped, error);
         if (status != TM_OK)
             return status;
+        mapping = mapped.alias;
         device->stats.page_moves += source != NULL;
     }
     if (source != NULL) {
-        TM_ASSERT(source->arena->stream == range->arena->stream);
         TM_ASSERT(source->arena->pool == range->arena->pool && !tm_is_private(range->arena->pool));
         TM_ASSERT(!page->is_pinned && device->allows_moves && !tm_is_capturing(device));
         bool is_adjacent = source->before == *block || source->after == *block;
@@ -210,6 +213,7 @@ tm_page_place(tm_device *device, const tm_step *step, tm_block *source, tm_block
             delete_mapping(device, old_home);
     }
     page->home = mapping;
+    range->arena->freed_at = device->clock;
     *block = tm_blocks_convert(device, *block, step->address, step->size_bytes);
     tm_device_account(device, range->arena, TM_ALLOC_EVENT_SEGMENT_MAP, step->address,
                       step->size_bytes, page->is_on_host);

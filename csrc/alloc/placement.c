@@ -30,14 +30,29 @@ mark_idle(const tm_device *device, tm_page *page, tm_block **anchor)
     page->anchor = *anchor;
 }
 
+static bool
+may_take(const tm_device *device, const tm_arena *taker, const tm_page *page)
+{
+    const tm_arena *owner = page->home->range->arena;
+    return owner->stream == taker->stream ||
+           tm_lending_freed_at(device, page) <
+               TM_MIN(taker->timeline->borrows_before, owner->timeline->done.own);
+}
+
 static void
-scan_block(tm_device *device, tm_block *block, tm_idle_pages *idle_pages, tm_page **last)
+scan_block(tm_device *device, const tm_arena *taker, tm_block *block, tm_idle_pages *idle_pages, tm_page **last)
 {
     tm_block *anchor = block;
     for (tm_page *page = tm_page_first_idle(device, block, block->address); page != NULL;
          page = tm_page_first_idle(device, block, tm_mapping_end(page->home))) {
         if (page->is_pinned)
             continue;
+        if (!may_take(device, taker, page)) {
+            idle_pages->withheld_bytes += page->size_bytes;
+            idle_pages->oldest_withheld =
+                TM_MIN(idle_pages->oldest_withheld, tm_lending_freed_at(device, page));
+            continue;
+        }
         mark_idle(device, page, &anchor);
         size_t size = granules_in(device, page->size_bytes);
         page->next_idle = NULL;
@@ -50,21 +65,24 @@ scan_block(tm_device *device, tm_block *block, tm_idle_pages *idle_pages, tm_pag
 void
 tm_scan_idle_pages(tm_device *device, const tm_arena *arena, tm_idle_pages *out)
 {
-    *out = (tm_idle_pages){0};
+    *out = (tm_idle_pages){.oldest_withheld = UINT64_MAX};
     device->scan_number++;
     if (!can_move_now(device, arena))
         return;
     /* Small free blocks come first, which leaves the large ones whole for later requests. */
     tm_page *last[TM_COUNT_OF(out->by_granules)] = {0};
     unsigned first_bin = tm_bin_of(device->facts.granule_bytes);
-    for (const tm_arena *source = arena->pool->arenas; source != NULL; source = source->next) {
-        /* A page never moves to another stream: types.h explains why. */
-        if (source->stream != arena->stream || source->is_plain ||
-            source->is_for_spills != arena->is_for_spills)
-            continue;
-        for (tm_block *block = tm_bins_first_from(&source->bins, first_bin); block != NULL;
-             block = tm_bins_next(&source->bins, block))
-            scan_block(device, block, out, last);
+    bool may_borrow = arena->timeline != NULL && !arena->is_for_spills;
+    for (int borrows = 0; borrows <= may_borrow; borrows++) {
+        for (const tm_arena *source = arena->pool->arenas; source != NULL; source = source->next) {
+            if ((source->stream != arena->stream) != borrows || source->is_plain ||
+                source->is_for_spills != arena->is_for_spills ||
+                (borrows && source->timeline == NULL))
+                continue;
+            for (tm_block *block = tm_bins_first_from(&source->bins, first_bin); block != NULL;
+                 block = tm_bins_next(&source->bins, block))
+                scan_block(device, arena, block, out, last);
+        }
     }
 }
 
@@ -155,7 +173,8 @@ scan_aliased_pages(tm_device *device, const tm_window *window)
          alias != NULL;
          alias = tm_mapping_first(device, range, tm_mapping_end(alias), window->end)) {
         tm_page *page = alias->page;
-        if (page == NULL || page->home == alias || page->is_pinned)
+        if (page == NULL || page->home == alias || page->is_pinned ||
+            !may_take(device, range->arena, page))
             continue;
         const tm_arena *arena = page->home->range->arena;
         if (!holds(block, page->home)) {
@@ -314,7 +333,7 @@ fill_gap(planner *self, const tm_block *gap)
         tm_mapping *obstacle = next_obstacle(device, gap, address);
         uintptr_t bound = obstacle != NULL ? obstacle->address : tm_block_end(gap);
         tm_step step = obstacle != NULL && bound == address
-                           ? (tm_step){0, obstacle->size_bytes, obstacle->page, obstacle}
+                           ? (tm_step){0, obstacle->size_bytes, obstacle->page, obstacle, NULL}
                            : choose_page(self, granules_in(device, TM_MIN(end, bound) - address),
                                          granules_in(device, bound - address));
         step.address = address;

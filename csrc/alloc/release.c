@@ -50,7 +50,8 @@ tm_allocator_cache_info(tm_allocator *self, int index, tm_cache_info *out)
 typedef enum {
     EVERY_PAGE,
     DEVICE_PAGES,
-    SPILL_ARENAS_PAGES, /* except pinned ones, which go only when the cache is emptied */
+    UNPINNED_PAGES,     /* Pinned ones go only when the cache is emptied. */
+    SPILL_ARENAS_PAGES, /* Those that are not pinned. */
 } page_choice;
 
 /* The first such page from `address` on in the free block, or NULL. */
@@ -59,7 +60,7 @@ first_chosen(const tm_device *device, const tm_block *block, uintptr_t address, 
 {
     tm_page *page = tm_page_first_idle(device, block, address);
     while (page != NULL && ((choice == DEVICE_PAGES && page->is_on_host) ||
-                            (choice == SPILL_ARENAS_PAGES && page->is_pinned)))
+                            (choice >= UNPINNED_PAGES && page->is_pinned)))
         page = tm_page_first_idle(device, block, tm_mapping_end(page->home));
     return page;
 }
@@ -118,13 +119,13 @@ unmap_aliases(tm_device *device, const tm_arena *arena, tm_error *error)
 }
 
 static tm_status
-release_arena(tm_device *device, tm_arena *arena, page_choice choice, tm_error *error)
+release_arena(tm_device *device, tm_arena *arena, size_t goal_bytes, page_choice choice, tm_error *error)
 {
     bool releases_pages = is_releasable(arena->pool) && !arena->is_plain;
     for (tm_range *range = arena->ranges; releases_pages && range != NULL; range = range->next) {
         for (tm_block *block = range->first; block != NULL; block = block->after) {
             tm_status status = block->state == TM_FREE
-                                   ? release_idle_pages(device, &block, 0, choice, error)
+                                   ? release_idle_pages(device, &block, goal_bytes, choice, error)
                                    : TM_OK;
             if (status != TM_OK)
                 return status;
@@ -144,7 +145,7 @@ release_everything_idle(tm_device *device, const tm_pool *only, page_choice choi
     TM_EACH_ARENA (device, arena)
         if (status == TM_OK && (is_for_all || arena->is_for_spills) &&
             (only == NULL || arena->pool == only))
-            status = release_arena(device, arena, choice, error);
+            status = release_arena(device, arena, 0, choice, error);
     for (tm_page *page; status == TM_OK && (page = device->unreleased) != NULL;) {
         device->unreleased = page->next_unreleased;
         status = tm_page_discard(device, page, error);
@@ -198,6 +199,24 @@ tm_release_spilled(tm_device *device)
     device->stats.num_sync_all_streams++;
     device->needs_cleanup |=
         release_everything_idle(device, NULL, SPILL_ARENAS_PAGES, NULL) != TM_OK;
+}
+
+tm_status
+tm_make_room(tm_device *device, size_t room_bytes, tm_error *error)
+{
+    device->stats.num_sync_all_streams++;
+    tm_status status = release_everything_idle(device, NULL, SPILL_ARENAS_PAGES, error);
+    size_t lacking_bytes = room_bytes - TM_MIN(room_bytes, tm_spill_device_room(device));
+    size_t held_bytes = tm_reserved_bytes(device) + tm_spilled_bytes(device);
+    size_t goal_bytes = held_bytes - TM_MIN(held_bytes, lacking_bytes);
+    TM_EACH_ARENA (device, arena)
+        if (status == TM_OK && lacking_bytes > 0)
+            status = unmap_aliases(device, arena, error);
+    TM_EACH_ARENA (device, arena)
+        if (status == TM_OK && lacking_bytes > 0)
+            status = release_arena(device, arena, goal_bytes, UNPINNED_PAGES, error);
+    device->needs_cleanup |= status != TM_OK;
+    return status;
 }
 
 tm_status

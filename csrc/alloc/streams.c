@@ -51,13 +51,16 @@ tm_allocator_record_stream(tm_allocator *self, uintptr_t address, tm_stream_ref 
 {
     if (user.device < 0 || user.device >= TM_MAX_DEVICES)
         return tm_fail(error, TM_INVALID_ARGUMENT, "there is no device %d", user.device);
-    tm_device *device;
-    tm_block *block = tm_lock_block(self, address, &device);
-    if (block == NULL)
-        return TM_OK;
-    bool is_added = add_use(device, block, user);
-    tm_device_unlock(device);
-    return is_added ? TM_OK : tm_fail_no_memory(error);
+    for (uint64_t left = self->open_devices; left != 0; left &= left - 1) {
+        tm_device *device = &self->devices[__builtin_ctzll(left)];
+        tm_lock_acquire(&device->lock);
+        tm_block *block = tm_find_block(device, address);
+        bool is_added = block != NULL && add_use(device, block, user);
+        tm_lock_release(&device->lock);
+        if (block != NULL)
+            return is_added ? TM_OK : tm_fail_no_memory(error);
+    }
+    return TM_OK;
 }
 
 static void
@@ -198,13 +201,6 @@ finish_oldest(tm_device *device, tm_use_queue *queue)
     delete_use(use);
 }
 
-static bool
-is_done(tm_backend *backend, int index, tm_backend_event event)
-{
-    bool done = false;
-    return backend->event_query(backend, index, event, &done, NULL) == TM_OK && done;
-}
-
 void
 tm_streams_poll(tm_device *device)
 {
@@ -213,7 +209,7 @@ tm_streams_poll(tm_device *device)
     record_deferred(device);
     for (tm_use_queue *queue = device->queues; queue != NULL; queue = queue->next)
         while (queue->oldest != NULL &&
-               is_done(device->backend, queue->user.device, queue->oldest->event))
+               tm_event_is_done(device->backend, queue->user.device, queue->oldest->event))
             finish_oldest(device, queue);
 }
 

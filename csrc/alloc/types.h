@@ -21,12 +21,13 @@
  *   plan     the list of pages, new or idle, that a miss will put in its window's gaps
  *   flush    emptying one device's cache
  *   spill    a block that the device had no room for, and that may have pages of host memory
+ *   lend     to move an idle page to another stream. lending.c says when that is safe
+ *   mark     an event that shows how far a stream has got
  *
- * A page moves only between the arenas of its own stream. Torch reuses a freed block only on the
- * stream that allocated it, and programs rely on that: they read freed blocks on streams that they
- * never pass to record_stream, launch kernels on a pointer after freeing it, and replay graphs that
- * write to a freed workspace. No event can show that all such work has finished. So memory reaches
- * another stream only as it does in torch, by going back to the driver in a flush. */
+ * A device has two locks. `page_lock` is taken first, and guards pages, mappings, gaps, pools and
+ * settings. `lock` guards blocks, bins and counters. Most functions hold both. A hit or a free takes
+ * only `lock`, and a miss releases that while it calls the driver, so the two do not wait for each
+ * other. */
 #ifndef TM_ALLOC_TYPES_H
 #define TM_ALLOC_TYPES_H
 
@@ -52,6 +53,7 @@ typedef enum {
     TM_PENDING = TM_BLOCK_PENDING_FREE,
     TM_FREE = TM_BLOCK_INACTIVE,
     TM_GAP,
+    TM_SET_ASIDE, /* free, but kept for the miss that is calling the driver */
 } tm_span_state;
 
 struct tm_block {
@@ -102,6 +104,7 @@ struct tm_page {
     tm_mapping *home, *mappings;
     tm_mapping *return_to; /* the alias that it moves back to once idle (loops.c), or NULL */
     tm_page *next_unreleased;
+    uint64_t freed_at; /* when a block on it was last freed, while pages were being timed */
     bool is_pinned, is_on_host;
 
     /* The remaining fields are scratch space, valid only during one miss. */
@@ -138,8 +141,43 @@ typedef struct {
     uint64_t fenced;        /* what oldest_kept becomes when the fence completes */
 } tm_generations;
 
+/* A stream has finished all its work on the blocks that were freed before these times. */
+typedef struct {
+    uint64_t any, own; /* any stream's blocks, and its own */
+} tm_progress;
+
+typedef struct {
+    tm_backend_event event; /* 0 until it is first needed */
+    tm_progress progress;
+} tm_mark;
+
+enum {
+    TM_MARKS_PER_STREAM = 16
+};
+
+/* What we know of a listed stream. */
+typedef struct {
+    tm_stream stream;
+    tm_progress done;
+    uint64_t borrows_before; /* every other stream has finished the blocks freed before this */
+    uint64_t last_request, marked_at, freed_bytes_at_mark;
+    uint64_t made_marks, passed_marks; /* counts, which index the ring below */
+    tm_mark marks[TM_MARKS_PER_STREAM];
+} tm_timeline;
+
+/* The state of lending.c. */
+typedef struct {
+    bool times_pages;    /* several streams are making requests */
+    bool lacks_a_stream; /* host memory ran out while they were listed */
+    uint64_t timed_since, switched_at, freed_bytes;
+    const tm_timeline *last_requester;
+    TM_VEC(tm_timeline *) timelines;
+} tm_lending;
+
 struct tm_arena {
     tm_stream stream;
+    uint64_t freed_at;     /* the last time that it gained free memory */
+    tm_timeline *timeline; /* NULL if the stream is not listed */
     int size_class; /* TM_POOL_SMALL or TM_POOL_LARGE */
     bool is_plain, splits, is_for_spills;
     tm_pool *pool;
@@ -192,6 +230,7 @@ typedef struct {
     size_t size_bytes;
     tm_page *page;     /* NULL until a new one is created */
     tm_mapping *alias; /* set if the page is already mapped there */
+    tm_block *source;  /* set if the page's block has been set aside */
 } tm_step;
 
 enum {
@@ -213,6 +252,15 @@ typedef struct {
     size_t moves, excess_moves; /* all page moves, and those over the budget */
     size_t move_budget;         /* the budget earned so far, as of the last miss */
 } tm_slack;
+
+/* The state of spill.c. */
+typedef struct {
+    size_t limit_bytes;
+    size_t countdown;      /* requests until the spike is over; 0 if there is none */
+    size_t quiet_requests; /* where the countdown starts */
+    uint64_t last_at;      /* the time of the last spill */
+    size_t device_bytes;   /* during a spike, the most that the device may reserve; or 0 */
+} tm_spilling;
 
 typedef struct {
     int64_t count, bytes, requested_bytes;
@@ -241,9 +289,14 @@ typedef struct {
     tm_alloc_hook *hook;
     void *hook_context;
     size_t max_idle_bytes, scheduled_returns;
+    uint64_t clock; /* rises with each request */
+    tm_lending lending;
     tm_usage usage[2];        /* small, large */
     tm_allocator_stats stats; /* the block statistics are stale until tm_counters_sync */
 
+    tm_lock page_lock;
+    bool is_mapping; /* a miss has released `lock` to call the driver */
+    _Atomic(int64_t) driver_calls;
     tm_backend *backend;
     /* A device is abandoned in a forked child, which must not call the backend. */
     bool is_open, is_abandoned, allows_moves;
@@ -255,9 +308,7 @@ typedef struct {
     uint64_t accessors, required_accessors; /* a bit for each device */
     uint64_t current_tag;                   /* of the request being served */
     bool is_retrying; /* the request has run out of memory once, so take no more than it needs */
-    bool is_spilling; /* the request is being served from a spill arena */
-    size_t spill_limit_bytes;
-    size_t spill_countdown; /* requests until idle host pages are released; 0 if there are none */
+    tm_spilling spilling;
 
     tm_slab *slabs;
     size_t block_count;

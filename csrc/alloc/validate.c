@@ -29,15 +29,16 @@ check_page(audit *self, const tm_mapping *mapping)
         require(self, other->page == page, "a page lists another's mapping");
         const tm_arena *here = mapping->range->arena, *there = other->range->arena;
         require(self,
-                here->stream == there->stream && here->pool == there->pool &&
+                (here->stream == there->stream || (here->timeline != NULL && there->timeline != NULL)) &&
+ here->pool == there->pool &&
                     here->is_for_spills == there->is_for_spills,
-                "a page has changed its stream or its pool");
+                "a page has changed its pool, or has been on a stream that is not listed");
     }
     if (page->is_on_host && page->home == mapping) {
         const tm_arena *arena = mapping->range->arena;
         require(self, arena->is_for_spills && !tm_is_private(arena->pool),
                 "a host page is outside the default pool's spill arenas");
-        require(self, self->device->spill_countdown > 0, "nothing will release a host page");
+        require(self, self->device->spilling.countdown > 0, "nothing will release a host page");
     }
     require(self, is_listed && has_home, "a page does not list one of its mappings");
     require(self, page->size_bytes == mapping->size_bytes, "a mapping is not its page's size");
@@ -118,6 +119,7 @@ check_range(audit *self, const tm_arena *arena, const tm_range *range)
                      "blocks do not tile their range"))
             return;
         bool is_vacant = block->state >= TM_FREE;
+        require(self, block->state != TM_SET_ASIDE, "a block was never put back");
         require(self, !is_vacant || !tm_block_is(before, block->state),
                 "neighbours are not merged");
         require(self, !is_vacant || block->uses == NULL, "a free block has recorded streams");

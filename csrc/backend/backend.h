@@ -1,8 +1,8 @@
 /* The interface through which the allocator gets memory. The allocator knows nothing else about a
  * device.
  *
- * The allocator makes every call under that device's lock, on any thread, so calls for different
- * devices may overlap. The backend does whatever its driver needs first, such as setting a context
+ * The allocator calls it on any thread. A device's calls on memory never overlap each other, but
+ * calls on events and streams may overlap anything. The backend does whatever its driver needs first, such as setting a context
  * and relaxing the capture mode. A call that fails has changed nothing. Lack of memory or of
  * addresses is TM_OUT_OF_MEMORY; anything else is TM_DRIVER_ERROR. `error` may be NULL. */
 #ifndef TM_BACKEND_BACKEND_H
@@ -52,6 +52,9 @@ struct tm_backend {
     /* A page of host memory that the device can use like any other. NULL if there are none. */
     tm_status (*create_on_host)(tm_backend *self, int device, size_t size_bytes,
                                 tm_page_handle *out, tm_error *error);
+    /* Copies between two whole mappings, and waits until that is done. Goes with create_on_host. */
+    tm_status (*copy)(tm_backend *self, int device, uintptr_t to, uintptr_t from, size_t size_bytes,
+                      tm_error *error);
     tm_status (*release)(tm_backend *self, int device, tm_page_handle page, size_t size_bytes,
                          tm_error *error);
     tm_status (*map)(tm_backend *self, int device, uintptr_t address, size_t size_bytes,
@@ -81,6 +84,8 @@ struct tm_backend {
                              tm_error *error);
     /* Legal while that device captures, since the event was recorded outside the capture. */
     tm_status (*event_wait)(tm_backend *self, int device, tm_backend_event event, tm_error *error);
+    /* Whether the stream is known to have no unfinished work. Never called during a capture. */
+    bool (*stream_is_idle)(tm_backend *self, int device, tm_stream stream);
     /* Waits for every stream of the device. Never called during a capture. */
     tm_status (*synchronize)(tm_backend *self, int device, tm_error *error);
 };

@@ -7,8 +7,9 @@
 #define LAST_ADDRESS ((uintptr_t)1 << 62)
 #define PLAIN_ALIGNMENT_BYTES (2 * TM_MIB)
 
-/* A page. Its handle is its physical location. */
+/* A page. Its handle is its first location. A copy takes the location of its source. */
 typedef struct {
+    uint64_t location;
     size_t size_bytes, mapping_count;
     int device;
     bool is_on_host;
@@ -261,7 +262,7 @@ create_page(tm_simulated *self, int device, size_t size_bytes, bool is_on_host, 
     page_record *page = tm_map_insert(&self->pages, self->next_location, NULL);
     if (page == NULL)
         return tm_simulated_leave(self, tm_fail_no_memory(error));
-    *page = (page_record){.size_bytes = size_bytes, .device = device, .is_on_host = is_on_host};
+    *page = (page_record){.location = self->next_location, .size_bytes = size_bytes, .device = device, .is_on_host = is_on_host};
     *out = self->next_location;
     if (is_on_host) {
         self->report.host_used_bytes += size_bytes;
@@ -331,7 +332,7 @@ map(tm_backend *backend, int device, uintptr_t address, size_t size_bytes, tm_pa
         return tm_simulated_leave(self, status);
     page_record *page = find_page(self, device, handle, size_bytes);
     const tm_simulated_span *reservation = tm_simulated_span_at(&self->reservations, address);
-    tm_simulated_span span = {address, size_bytes, device, .page = handle, .location = handle};
+    tm_simulated_span span = {address, size_bytes, device, .page = handle, .location = page != NULL ? page->location : 0};
     if (page == NULL)
         status = tm_simulated_violate(self, "mapping what is not a whole page", error);
     else if (!is_granular(self, address) || reservation == NULL ||
@@ -388,6 +389,24 @@ unmap(tm_backend *backend, int device, uintptr_t address, size_t size_bytes, tm_
     return tm_simulated_leave(self, status);
 }
 
+static tm_status
+copy(tm_backend *backend, int device, uintptr_t to, uintptr_t from, size_t size_bytes,
+     tm_error *error)
+{
+    tm_simulated *self = (tm_simulated *)backend;
+    tm_status status = tm_simulated_enter(self, device, false, error);
+    if (status != TM_OK)
+        return tm_simulated_leave(self, status);
+    const tm_simulated_span *source = exact_span(&self->backed, device, from, size_bytes);
+    const tm_simulated_span *target = exact_span(&self->backed, device, to, size_bytes);
+    page_record *page = target != NULL ? tm_map_find(&self->pages, target->page) : NULL;
+    if (source == NULL || page == NULL || target->accessors == 0 || is_in_use(self, source))
+        status = tm_simulated_violate(self, "copying what is not an idle mapping", error);
+    else
+        page->location = source->location;
+    return tm_simulated_leave(self, status);
+}
+
 tm_simulated *
 tm_simulated_new(const tm_simulated_options *options)
 {
@@ -403,6 +422,7 @@ tm_simulated_new(const tm_simulated_options *options)
                     .unreserve = unreserve,
                     .create = create,
                     .create_on_host = create_on_host,
+                    .copy = copy,
                     .release = release,
                     .map = map,
                     .grant = grant,

@@ -205,6 +205,18 @@ await_event(tm_backend *backend, int device, tm_backend_event event, tm_error *e
     return tm_simulated_leave(self, status);
 }
 
+static bool
+stream_is_idle(tm_backend *backend, int device, tm_stream stream)
+{
+    tm_simulated *self = (tm_simulated *)backend;
+    bool is_idle = enter_outside_capture(self, device, NULL) == TM_OK;
+    const tm_simulated_stream *found = find_stream(self, (tm_stream_ref){device, stream});
+    if (found != NULL)
+        is_idle &= tm_simulated_is_done_locked(self, (tm_simulated_work){found->ref, found->queued});
+    tm_simulated_leave(self, TM_OK);
+    return is_idle;
+}
+
 static tm_status
 synchronize(tm_backend *backend, int device, tm_error *error)
 {
@@ -228,5 +240,6 @@ tm_simulated_init_work(tm_simulated *self)
     self->backend.event_record = record_event;
     self->backend.event_wait = await_event;
     self->backend.event_query = query_event;
+    self->backend.stream_is_idle = stream_is_idle;
     self->backend.synchronize = synchronize;
 }

@@ -144,8 +144,11 @@ admit(tm_replay *self, uint64_t size_bytes, tm_stream stream, tm_error *error)
     if (self->live.count == TM_REPLAY_MAX_LIVE)
         return tm_fail(error, TM_BAD_FILE, "more than the limit of %zu blocks are alive at once",
                        TM_REPLAY_MAX_LIVE);
-    if (tm_map_insert(&self->streams, stream, NULL) == NULL)
+    bool is_new;
+    if (tm_map_insert(&self->streams, stream, &is_new) == NULL)
         return tm_fail_no_memory(error);
+    if (is_new)
+        tm_allocator_list_streams(self->allocator, 0, &stream, 1);
     if (self->streams.count > TM_REPLAY_MAX_STREAMS)
         return tm_fail(error, TM_BAD_FILE, "there are more than the limit of %d streams",
                        TM_REPLAY_MAX_STREAMS);

@@ -18,7 +18,7 @@ def random_test(tmp_path_factory):
 
 def test_random_sequences_match_the_model(random_test):
     seen = json.loads(run_c_program(random_test, "sequences", 0, 12).stdout)
-    assert min(seen["moves"], seen["out_of_memory"], seen["retries"], seen["restores"]) > 0
+    assert all(seen[key] > 0 for key in ("moves", "out_of_memory", "retries", "restores", "loans"))
 
 
 def test_every_driver_call_may_fail(random_test):
@@ -28,9 +28,9 @@ def test_every_driver_call_may_fail(random_test):
 
 def test_spilling_matches_the_model_whatever_fails(random_test):
     seen = json.loads(run_c_program(random_test, "sequences", 0, 12, "spill").stdout)
-    assert min(seen["spills"], seen["out_of_memory"]) > 100
+    assert min(seen["spills"], seen["out_of_memory"], seen["returns"]) > 100
     seen = json.loads(run_c_program(random_test, "failures", 7, 1, "spill").stdout)
-    assert min(seen["spills"], seen["failures"]) > 500
+    assert min(seen["spills"], seen["failures"], seen["returns"]) > 500
 
 
 def test_scenarios(tmp_path):

@@ -32,6 +32,7 @@ typedef struct {
     uint64_t tag;
     bool is_freed, is_completed;
     uint64_t last_work[MODEL_USERS];
+    uint64_t last_secret_work[MODEL_USERS]; /* with no record_stream */
     TM_VEC(extent) extents;
 } model_block;
 
@@ -50,7 +51,8 @@ typedef struct {
     TM_VEC(ownership) owners;
     tm_device_stats stats[MODEL_DEVICES];
     size_t spilled_bytes[MODEL_DEVICES];
-    int64_t out_of_memory_events;
+    int64_t out_of_memory_events, loans;
+    bool lends;
 } model;
 
 static inline tm_stream_ref
@@ -71,13 +73,13 @@ size_class_of(size_t requested_bytes)
     return requested_bytes <= TM_MIB ? TM_POOL_SMALL : TM_POOL_LARGE;
 }
 
-/* Whether work is still queued on the block, other than on the stream of `ignored_user`. */
+/* Whether any of the work is still queued, other than on the stream of `ignored_user`. */
 static inline bool
-is_busy(const model *self, const model_block *block, int ignored_user)
+is_busy(const model *self, const uint64_t *last_work, int ignored_user)
 {
     for (int user = 0; user < MODEL_USERS; user++)
-        if (user != ignored_user && block->last_work[user] != 0 &&
-            !tm_simulated_is_done(self->driver, user_stream(user), block->last_work[user]))
+        if (user != ignored_user && last_work[user] != 0 &&
+            !tm_simulated_is_done(self->driver, user_stream(user), last_work[user]))
             return true;
     return false;
 }
@@ -123,7 +125,7 @@ check_unmoved(const model *self, const model_block *block)
     }
 }
 
-/* Checks torch's guarantee that memory serves one stream and one pool until it goes back to the
+/* Checks torch's guarantee that memory serves one pool, and one stream unless streams are listed, until it goes back to the
  * driver. Memory that went back cannot match, because the simulated driver never reuses a
  * location. */
 static inline void
@@ -137,7 +139,9 @@ check_ownership(model *self, const model_block *block)
             uint64_t start = owner->memory.location, end = start + owner->memory.size_bytes;
             if (part.location >= end || start >= part.location + part.size_bytes)
                 continue;
-            CHECK(owner->stream == block->stream && owner->pool.second == block->pool.second);
+            CHECK(owner->pool.second == block->pool.second);
+            CHECK(owner->stream == block->stream || (self->lends && block->pool.second == 0));
+            self->loans += owner->stream != block->stream;
             is_known |= start <= part.location && part.location + part.size_bytes <= end;
         }
         CHECK(is_known ||
@@ -156,11 +160,12 @@ model_add(model *self, const tm_alloc_event *event)
     check_ownership(self, &block);
     for (size_t index = self->blocks.count; index-- > 0;) {
         model_block *other = &self->blocks.items[index];
-        if (other->is_completed && !is_busy(self, other, -1)) {
+        if (other->is_completed && !is_busy(self, other->last_work, -1) && !is_busy(self, other->last_secret_work, -1)) {
             TM_VEC_FREE(&other->extents);
             *other = self->blocks.items[--self->blocks.count];
         } else if (shares_memory(&block, other)) {
-            CHECK(other->is_completed && !is_busy(self, other, owner_of(&block)));
+            CHECK(other->is_completed && !is_busy(self, other->last_work, owner_of(&block)));
+            CHECK(other->stream == block.stream || !is_busy(self, other->last_secret_work, owner_of(&block)));
         }
     }
     CHECK(TM_VEC_PUSH(&self->blocks, block));
@@ -200,7 +205,7 @@ model_follow_block(model *self, const tm_alloc_event *event)
         tm_pool_stats_subtract(&stats->allocation, size_class, 1);
         tm_pool_stats_subtract(&stats->allocated_bytes, size_class, size_bytes);
     } else {
-        CHECK(!is_busy(self, block, owner_of(block)));
+        CHECK(!is_busy(self, block->last_work, owner_of(block)));
         block->is_completed = true;
         tm_pool_stats_subtract(&stats->active, size_class, 1);
         tm_pool_stats_subtract(&stats->active_bytes, size_class, size_bytes);
@@ -257,6 +262,15 @@ model_start(model *self, const tm_simulated_options *device, const tm_allocator_
     self->allocator = tm_allocator_new(tm_simulated_backend(self->driver), options);
     CHECK(self->allocator != NULL);
     tm_allocator_set_hook(self->allocator, model_follow, self, TM_ALLOC_EVERY_EVENT);
+}
+
+static inline void
+list_streams(tm_allocator *allocator)
+{
+    for (int user = 0; user < MODEL_USERS; user++) {
+        tm_stream_ref ref = user_stream(user);
+        tm_allocator_list_streams(allocator, ref.device, &ref.stream, 1);
+    }
 }
 
 static inline void

@@ -24,7 +24,7 @@ typedef struct {
 } run;
 
 static struct {
-    int64_t moves, out_of_memory, retries, restores, failures, spills;
+    int64_t moves, out_of_memory, retries, restores, failures, spills, loans, returns;
 } seen;
 
 static bool spills;
@@ -146,6 +146,10 @@ use_on_a_stream(run *self)
     if (block == NULL)
         return;
     int user = block->device * MODEL_STREAMS + (int)below(self, MODEL_STREAMS);
+    if (below(self, 3) == 0) {
+        block->last_secret_work[user] = tm_simulated_queue(self->model.driver, user_stream(user));
+        return;
+    }
     if (self->has_peers && block->device == 0 && below(self, 2) == 0)
         user += MODEL_STREAMS;
     CHECK(tm_allocator_record_stream(self->model.allocator, block->address, user_stream(user),
@@ -295,6 +299,16 @@ pin_a_block(run *self)
 }
 
 static void
+bring_back(run *self)
+{
+    size_t old_bytes = self->model.spilled_bytes[0];
+    tm_simulated_set_taken_bytes(self->model.driver, 0, 0);
+    expect_ok(self, tm_allocator_bring_back(self->model.allocator, NULL));
+    tm_simulated_set_taken_bytes(self->model.driver, 0, 14 * self->largest_bytes);
+    seen.returns += self->model.spilled_bytes[0] < old_bytes;
+}
+
+static void
 change_settings(run *self)
 {
     size_t total_bytes = 16 * self->largest_bytes;
@@ -321,7 +335,9 @@ step(run *self)
 {
     uint64_t roll = below(self, 1000);
     tm_stream_ref stream = user_stream((int)below(self, MODEL_USERS));
-    if (roll < 800)
+    if (spills && roll < 20)
+        bring_back(self);
+    else if (roll < 800)
         allocate_or_free(self);
     else if (roll < 890)
         use_on_a_stream(self);
@@ -357,6 +373,8 @@ run_sequence(uint64_t seed, int steps, uint64_t first_failure, uint64_t failure_
         .host_bytes = 4 * self.largest_bytes,
     };
     model_start(&self.model, &device, &(tm_allocator_options){0});
+    if ((self.model.lends = seed % 5 != 4))
+        list_streams(self.model.allocator);
     self.spill_limit_bytes = spills ? 3 * self.largest_bytes : 0;
     for (int index = 0; spills && index < MODEL_DEVICES; index++)
         tm_allocator_set_spill_limit(self.model.allocator, index, self.spill_limit_bytes, NULL);
@@ -375,6 +393,7 @@ run_sequence(uint64_t seed, int steps, uint64_t first_failure, uint64_t failure_
     tm_allocator_get_stats(self.model.allocator, 0, &stats);
     tm_simulated_report report = tm_simulated_inspect(self.model.driver);
     seen.spills += stats.num_spills;
+    seen.loans += self.model.loans;
     seen.moves += stats.page_moves;
     seen.retries += stats.num_alloc_retries;
     seen.failures += (int64_t)report.failures;
@@ -400,7 +419,7 @@ main(int argc, char **argv)
                 run_sequence(seed, 250, call, failure_count);
     }
     printf("{\"moves\": %ld, \"out_of_memory\": %ld, \"retries\": %ld, \"restores\": %ld, "
-           "\"failures\": %ld, \"spills\": %ld}\n",
-           seen.moves, seen.out_of_memory, seen.retries, seen.restores, seen.failures, seen.spills);
+           "\"failures\": %ld, \"spills\": %ld, \"loans\": %ld, \"returns\": %ld}\n",
+           seen.moves, seen.out_of_memory, seen.retries, seen.restores, seen.failures, seen.spills, seen.loans, seen.returns);
     return 0;
 }

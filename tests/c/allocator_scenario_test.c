@@ -134,7 +134,7 @@ moves_can_be_forbidden(void)
 }
 
 static void
-pages_change_streams_only_through_the_driver(void)
+pages_leave_an_unlisted_stream_only_through_the_driver(void)
 {
     start(250);
     give(take_mib(100, 1));
@@ -143,6 +143,76 @@ pages_change_streams_only_through_the_driver(void)
     CHECK(reserved_mib() == 200 && tm_simulated_inspect(fixture.driver).synchronizations == 0);
     take_mib(100, 2);
     CHECK(reserved_mib() == 100 && stats().num_alloc_retries == 1 && stats().page_moves == 0);
+}
+
+static void
+start_lending(void)
+{
+    start(1024);
+    fixture.lends = true;
+    list_streams(fixture.allocator);
+}
+
+/* Leaves 100 MiB idle on stream 1, which has moved on to its next request. */
+static void
+leave_idle_memory(void)
+{
+    uintptr_t block = take_mib(100, 1);
+    give(block);
+    take_mib(1, 1);
+}
+
+static void
+a_page_is_lent_once_every_stream_has_finished(void)
+{
+    start_lending();
+    tm_stream_ref owner = user_stream(1), reader = user_stream(2);
+    tm_simulated_queue(fixture.driver, reader);
+    leave_idle_memory();
+    take_mib(10, 0);
+    tm_simulated_finish(fixture.driver, &owner, UINT64_MAX);
+    take_mib(10, 0);
+    CHECK(reserved_mib() == 120);
+    tm_simulated_finish(fixture.driver, &reader, UINT64_MAX);
+    take_mib(90, 0);
+    CHECK(reserved_mib() == 120 && tm_simulated_inspect(fixture.driver).synchronizations == 0);
+}
+
+static void
+a_busy_stream_lends_what_it_has_finished_with(void)
+{
+    start_lending();
+    take_mib(2, 0);
+    leave_idle_memory();
+    for (int request = 0; request < 20; request++)
+        give(take_mib(1, 1));
+    finish_all_work();
+    uintptr_t in_use = take_mib(40, 1);
+    give(in_use);
+    take_mib(100, 0);
+    CHECK(reserved_mib() >= 142 && reserved_mib() <= 144);
+}
+
+static void
+a_kernel_may_follow_its_blocks_free(void)
+{
+    start_lending();
+    give(take_mib(100, 1));
+    finish_all_work();
+    take_mib(50, 0);
+    CHECK(reserved_mib() == 150);
+}
+
+static void
+nothing_is_lent_beside_an_unlisted_stream(void)
+{
+    start_lending();
+    tm_stream_ref external = {0, 99};
+    CHECK(tm_allocator_record_stream(fixture.allocator, take_mib(2, 0), external, NULL) == TM_OK);
+    leave_idle_memory();
+    finish_all_work();
+    take_mib(50, 0);
+    CHECK(reserved_mib() == 152);
 }
 
 static uint64_t
@@ -638,6 +708,47 @@ only_the_overflow_spills_and_it_comes_back(void)
 }
 
 static void
+host_pages_stay_while_every_step_spills(void)
+{
+    start_spilling(100, 30);
+    take_mib(60, 0);
+    for (int step = 0; step < 4; step++) {
+        give(take_mib(60, 0));
+        make_many_small_requests();
+        CHECK(host_mib() == (step == 0 ? 0 : 20));
+    }
+    make_many_small_requests();
+    make_many_small_requests();
+    CHECK(host_mib() == 0);
+}
+
+static void
+what_outlives_a_spike_comes_back_when_there_is_room(void)
+{
+    start_spilling(100, 30);
+    uintptr_t spike = take_mib(100, 0), state = take_mib(20, 0), shared = take_mib(4, 0);
+    CHECK(tm_allocator_record_stream(fixture.allocator, shared, user_stream(1), NULL) == TM_OK);
+    CHECK(tm_allocator_bring_back(fixture.allocator, NULL) == TM_OK && host_mib() == 24);
+    give(spike);
+    CHECK(tm_allocator_bring_back(fixture.allocator, NULL) == TM_OK);
+    CHECK(host_mib() == 4 && reserved_mib() == 100);
+    give(state); /* The model checks here that its contents are the same. */
+}
+
+static void
+a_spike_leaves_the_driver_a_margin(void)
+{
+    start_spilling(1024, 100);
+    take_mib(1000, 0);
+    take_mib(50, 0);
+    take_mib(4, 0);
+    CHECK(reserved_mib() == 1016 && host_mib() == 38);
+    take_mib(62, 0);
+    take_mib(8, 0);
+    CHECK(reserved_mib() == 1024 && host_mib() == 100);
+}
+
+static void
 what_others_hold_on_to_never_spills(void)
 {
     start_spilling(100, 100);
@@ -677,7 +788,11 @@ main(void)
         holes_are_joined_without_waiting,
         pinned_pages_stay_until_the_cache_is_emptied,
         moves_can_be_forbidden,
-        pages_change_streams_only_through_the_driver,
+        pages_leave_an_unlisted_stream_only_through_the_driver,
+        a_page_is_lent_once_every_stream_has_finished,
+        a_busy_stream_lends_what_it_has_finished_with,
+        a_kernel_may_follow_its_blocks_free,
+        nothing_is_lent_beside_an_unlisted_stream,
         an_unknown_reader_keeps_its_addresses,
         pages_that_a_capture_saw_stay_where_they_are,
         a_flush_leaves_a_capturing_peer_alone,
@@ -698,6 +813,9 @@ main(void)
         a_loop_comes_to_need_no_driver,
         a_forked_child_leaves_the_driver_alone,
         only_the_overflow_spills_and_it_comes_back,
+        host_pages_stay_while_every_step_spills,
+        what_outlives_a_spike_comes_back_when_there_is_room,
+        a_spike_leaves_the_driver_a_margin,
         what_others_hold_on_to_never_spills,
         a_spilled_block_that_a_capture_saw_stays_mapped,
         the_validator_notices_damage,

@@ -72,6 +72,8 @@ static void
 stress(tm_backend *backend)
 {
     allocator = tm_allocator_new(backend, &(tm_allocator_options){.max_idle_bytes = 32 * TM_MIB});
+    if (driver != NULL)
+        list_streams(allocator);
     pthread_t threads[THREADS];
     for (uintptr_t index = 0; index < THREADS; index++)
         CHECK(pthread_create(&threads[index], NULL, work, (void *)index) == 0);
@@ -86,6 +88,55 @@ stress(tm_backend *backend)
     tm_allocator_delete(allocator);
 }
 
+static tm_backend real_backend;
+
+static void *
+use_the_cache(void *unused)
+{
+    tm_alloc_failure failure;
+    tm_allocator_stats stats;
+    for (tm_stream stream = 0; stream < 2; stream++) {
+        uintptr_t address = tm_allocator_alloc(allocator, 0, 4 * TM_MIB, stream, 0, &failure);
+        CHECK(tm_allocator_record_stream(allocator, address, user_stream(2), NULL) == TM_OK);
+        CHECK(tm_allocator_free(allocator, address));
+    }
+    tm_allocator_get_stats(allocator, 0, &stats);
+    return unused;
+}
+
+/* It would hang if the other thread had to wait for this call. */
+static tm_status
+map_after_another_thread(tm_backend *backend, int device, uintptr_t address, size_t size_bytes,
+                         tm_page_handle page, tm_error *error)
+{
+    pthread_t thread;
+    CHECK(pthread_create(&thread, NULL, use_the_cache, NULL) == 0);
+    CHECK(pthread_join(thread, NULL) == 0);
+    return real_backend.map(backend, device, address, size_bytes, page, error);
+}
+
+static void
+the_cache_serves_others_during_a_miss(tm_backend *backend)
+{
+    allocator = tm_allocator_new(backend, &(tm_allocator_options){0});
+    tm_alloc_failure failure;
+    uintptr_t hole = tm_allocator_alloc(allocator, 0, 40 * TM_MIB, 0, 0, &failure);
+    CHECK(tm_allocator_alloc(allocator, 0, 2 * TM_MIB, 0, 0, &failure) != 0);
+    CHECK(tm_allocator_free(allocator, tm_allocator_alloc(allocator, 0, 8 * TM_MIB, 1, 0, &failure)));
+    CHECK(tm_allocator_free(allocator, hole));
+    /* The small requests take a few of the hole's pages, while the other thread uses the rest. */
+    real_backend = *backend;
+    backend->map = map_after_another_thread;
+    for (int count = 0; count < 5; count++)
+        CHECK(tm_allocator_alloc(allocator, 0, TM_MIB, 0, 0, &failure) != 0);
+    backend->map = real_backend.map;
+    tm_allocator_stats stats;
+    tm_allocator_get_stats(allocator, 0, &stats);
+    CHECK(stats.page_moves == 3);
+    check_structure(allocator);
+    tm_allocator_delete(allocator);
+}
+
 int
 main(void)
 {
@@ -93,6 +144,7 @@ main(void)
     driver = tm_simulated_new(
         &(tm_simulated_options){MODEL_DEVICES, 4 * TM_GIB, .granule_bytes = 2 * TM_MIB});
     stress(tm_simulated_backend(driver));
+    the_cache_serves_others_during_a_miss(tm_simulated_backend(driver));
     check_driver(driver);
     CHECK(tm_simulated_inspect(driver).objects == 0);
     tm_simulated_delete(driver);

@@ -209,6 +209,21 @@ cuStreamIsCapturing(uintptr_t stream, int *out)
 }
 
 int
+cuStreamQuery(uintptr_t stream)
+{
+    if (stream != 0 && stream == capturing_stream)
+        return violation(ILLEGAL_IN_CAPTURE, __func__);
+    return fake_is_busy ? NOT_READY : check_unsafe(__func__);
+}
+
+int
+cuMemcpyDtoD_v2(void *to, const void *from, size_t size_bytes)
+{
+    memcpy(to, from, size_bytes);
+    return check_unsafe(__func__);
+}
+
+int
 cuEventCreate(void *out)
 {
     return give_handle(out) | check_unsafe(__func__);

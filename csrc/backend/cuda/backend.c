@@ -338,6 +338,25 @@ synchronize(tm_backend *self UNUSED, int device, tm_error *error)
     return tm_cuda_leave(&scope, tm_cuda.cuCtxSynchronize(), "cuCtxSynchronize", error);
 }
 
+static bool
+stream_is_idle(tm_backend *self UNUSED, int device, tm_stream stream)
+{
+    tm_cuda_scope scope;
+    if (tm_cuda_enter(&scope, device, TM_CUDA_RESTORE_CONTEXT, NULL) != TM_OK)
+        return false;
+    bool is_idle = check_not_capturing(stream) == CUDA_SUCCESS &&
+                   tm_cuda.cuStreamQuery((CUstream)stream) == CUDA_SUCCESS;
+    return tm_cuda_leave(&scope, CUDA_SUCCESS, "cuStreamQuery", NULL) == TM_OK && is_idle;
+}
+
+static tm_status
+copy(tm_backend *self, int device, uintptr_t to, uintptr_t from, size_t size_bytes, tm_error *error)
+{
+    tm_status status =
+        CALL(device, TM_CUDA_PRIMARY_CONTEXT, error, cuMemcpyDtoD_v2, to, from, size_bytes);
+    return status == TM_OK ? synchronize(self, device, error) : status;
+}
+
 tm_backend *
 tm_cuda_backend(void)
 {
@@ -350,6 +369,7 @@ tm_cuda_backend(void)
         .unreserve = unreserve,
         .create = create,
         .create_on_host = create_on_host,
+        .copy = copy,
         .release = release,
         .map = map,
         .grant = grant,
@@ -359,6 +379,7 @@ tm_cuda_backend(void)
         .event_record = event_record,
         .event_query = event_query,
         .event_wait = event_wait,
+        .stream_is_idle = stream_is_idle,
         .synchronize = synchronize,
     };
     return &backend;
