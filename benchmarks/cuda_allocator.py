@@ -2,6 +2,9 @@
 
     python benchmarks/cuda_allocator.py events      the cost of one allocation or free
     python benchmarks/cuda_allocator.py jobs        wall time and waste of traces/workloads.py
+    python benchmarks/cuda_allocator.py streams     the same for traces/stream_workloads.py
+    python benchmarks/cuda_allocator.py long        the same for two jobs of 20 s or more
+    python benchmarks/cuda_allocator.py stall       a cached request during another thread's miss
 
 Each allocator has a process, and they take turns. Times are medians.
 
@@ -26,12 +29,15 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 TRACES = HERE / "traces"
 JOBS = sorted(path.name.split(".")[0] for path in TRACES.glob("*.trace.xz"))
+STREAM_JOBS = ["serve_on_two_streams", "prefetch_layers", "gather_layers", "copy_batches"]
+LONG_JOBS = ["long_varlen_train", "long_filling_train"]
 SETTINGS = {
     "default": "",
     "expandable": "expandable_segments:True",
@@ -79,13 +85,19 @@ def peaks():
     return {name: stats[f"{name}_bytes.all.peak"] for name in ("requested", "reserved")}
 
 
-def measure_events(job, library_path):
-    import torch
+def allocate_method():
+    """Torch's current allocator, and the slot of its `allocate`."""
     from torchmem._allocator.cuda import _interface
 
     name = "_ZN3c104cuda20CUDACachingAllocator9allocatorE"
     allocator = ctypes.c_void_p.in_dll(ctypes.CDLL("libc10_cuda.so"), name)
-    slot = ctypes.c_size_t(_interface().methods.index("DataPtr allocate(size_t)"))
+    return allocator, ctypes.c_size_t(_interface().methods.index("DataPtr allocate(size_t)"))
+
+
+def measure_events(job, library_path):
+    import torch
+
+    allocator, slot = allocate_method()
     events, block_count = read_events(job)
     address, count = ctypes.c_void_p(events.buffer_info()[0]), len(events) // 2
     blocks = ctypes.create_string_buffer(32 * block_count)
@@ -109,14 +121,41 @@ def measure_events(job, library_path):
     }
 
 
+def measure_stall(library_path):
+    """One thread times cached requests, while the other grows by 16 GiB in steps of 1 GiB."""
+    import torch
+
+    library, kept = ctypes.CDLL(library_path), []
+    library.slowest_requests.restype = None
+    torch.empty(1024, device="cuda")
+    is_done, times = ctypes.c_int(0), (ctypes.c_double * 2)()
+    arguments = (*allocate_method(), ctypes.byref(is_done), times)
+    (thread := threading.Thread(target=library.slowest_requests, args=arguments)).start()
+    time.sleep(0.01)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        kept += [torch.empty(1 << 28, device="cuda") for _ in range(16)]
+    is_done.value = 1
+    thread.join()
+    return {"worst_us": times[0] / 1e3, "slow_count": times[1]}
+
+
+def measure_floor(job):
+    import in_flight
+    import stream_workloads
+
+    history, progress = in_flight.observe(getattr(stream_workloads, job))
+    return in_flight.floor_bytes(history, progress)
+
+
 def measure_job(job):
+    import stream_workloads
     import torch
     import workloads
 
     before = activity()
     torch.manual_seed(0)
     start = time.perf_counter()
-    getattr(workloads, job)()
+    getattr(stream_workloads if job in STREAM_JOBS else workloads, job)()
     torch.cuda.synchronize()
     return {
         "seconds": time.perf_counter() - start,
@@ -201,9 +240,20 @@ def compare_events(servers, options, job, library_path):
     return results
 
 
+def compare_stalls(servers, options, library_path):
+    results = take_turns(servers, options, "measure_stall", library_path)
+    for name, runs in results.items():
+        worst, slow = median(runs, "worst_us"), median(runs, "slow_count")
+        print(f"{name:16} the slowest took {worst:.0f} us, and {slow:.0f} over 100 us", flush=True)
+    return results
+
+
 def compare_jobs(servers, options, job):
-    first = ask(servers, "measure_job", job)
+    if job in JOBS or job in STREAM_JOBS:
+        first = ask(servers, "measure_job", job)
     results = take_turns(servers, options, "measure_job", job)
+    if job not in JOBS:  # What these need depends on timing, or on having the device alone.
+        first = {name: max(runs, key=lambda run: run["reserved"]) for name, runs in results.items()}
     stock_seconds = median(results["default"], "seconds")
     for name, runs in results.items():
         seconds, times = median(runs, "seconds"), [run["seconds"] for run in runs]
@@ -219,21 +269,29 @@ def compare_jobs(servers, options, job):
 
 def measure(servers, options):
     """Yields the name and the results of each comparison."""
-    if "events" in options.benchmarks:
-        with tempfile.TemporaryDirectory() as directory:
-            library_path = f"{directory}/events.so"
-            command = ["cc", "-O2", "-shared", "-fPIC", HERE / "cuda_events.c", "-o", library_path]
-            subprocess.run(command, check=True)
-            for job in JOBS:
-                yield f"events {job}", compare_events(servers, options, job, library_path)
-    if "jobs" in options.benchmarks:
-        for job in options.jobs:
-            yield job, compare_jobs(servers, options, job)
+    with tempfile.TemporaryDirectory() as directory:
+        library_path = f"{directory}/events.so"
+        command = ["cc", "-O2", "-shared", "-fPIC", HERE / "cuda_events.c", "-o", library_path]
+        subprocess.run(command, check=True)
+        for job in JOBS * ("events" in options.benchmarks):
+            yield f"events {job}", compare_events(servers, options, job, library_path)
+        if "stall" in options.benchmarks:
+            yield "stall", compare_stalls(servers, options, library_path)
+    for job in options.jobs * ("jobs" in options.benchmarks):
+        yield job, compare_jobs(servers, options, job)
+    for job in STREAM_JOBS * ("streams" in options.benchmarks):
+        yield job, compare_jobs(servers, options, job)
+        floor = ask({"ours": servers["torchmem"]}, "measure_floor", job)["ours"]
+        print(f"{job:25} work in flight needs {floor / 2**30:.2f} GiB", flush=True)
+    for job in LONG_JOBS * ("long" in options.benchmarks):
+        yield job, compare_jobs(servers, options, job)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("benchmarks", nargs="+", choices=["events", "jobs"])
+    parser.add_argument(
+        "benchmarks", nargs="+", choices=["events", "stall", "jobs", "streams", "long"]
+    )
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS, help="for `jobs`")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--rounds", type=int, default=3, help="turns for each allocator")

@@ -43,3 +43,18 @@ replay(allocator *torch, size_t slot, const event *events, size_t count, data_pt
     }
     return now_ns() - start_ns;
 }
+
+/* Makes small requests until *is_done. Stores the longest one's nanoseconds, and how many took over
+ * 100 us. */
+void
+slowest_requests(allocator *torch, size_t slot, const volatile int *is_done, double *out)
+{
+    static const event request[] = {{512, 0}, {0, 0}};
+    data_ptr block;
+    replay(torch, slot, request, 2, &block); /* The thread's first call sets up CUDA for it. */
+    while (!*is_done) {
+        double ns = replay(torch, slot, request, 2, &block);
+        out[0] = ns > out[0] ? ns : out[0];
+        out[1] += ns > 1e5;
+    }
+}

@@ -4,7 +4,17 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from workloads import DEVICE, llama, tokens, train
+import workloads
+from workloads import DEVICE, tokens, train
+
+
+def llama(layers):
+    """Built in bfloat16, as a checkpoint is loaded. Converting it would set the job's peak."""
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        return workloads.llama(layers)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def serve_on_two_streams():
@@ -109,6 +119,3 @@ def copy_batches():
         return model(batch).float().square().mean()
 
     train(model, loss, 16)
-
-
-WORKLOADS = [serve_on_two_streams, prefetch_layers, gather_layers, copy_batches]

@@ -108,10 +108,11 @@ def llama_generate():
         )
 
 
-WORKLOADS = [
-    resnet50_train,
-    gpt2_varlen_train,
-    llama_checkpointed_train,
-    mixtral_train,
-    llama_generate,
-]
+def long_varlen_train():
+    train_language_model(llama(8), 8, 256, 2048, 230)
+
+
+def long_filling_train():
+    """Its longest batches take nine tenths of the device, most of it for the logits."""
+    batch = int(torch.cuda.mem_get_info()[1] * 0.9 / 1.47e9)
+    train_language_model(build(hf.GPT2LMHeadModel, hf.GPT2Config()), batch, 512, 1024, 60)

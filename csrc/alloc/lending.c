@@ -143,10 +143,11 @@ tm_lending_note_request(tm_device *device, const tm_arena *arena)
     lending->last_requester = timeline;
     if (now - lending->switched_at > LONE_REQUESTS)
         lending->times_pages = false;
-    if (lending->times_pages && now - timeline->marked_at >= REQUESTS_PER_MARK &&
-        lending->freed_bytes - timeline->freed_bytes_at_mark >=
-            tm_reserved_bytes(device) / FREED_SHARE_PER_MARK &&
-        may_touch_streams(device)) {
+    bool is_due = timeline->marked_at < lending->timed_since ||
+                  (now - timeline->marked_at >= REQUESTS_PER_MARK &&
+                   lending->freed_bytes - timeline->freed_bytes_at_mark >=
+                       tm_reserved_bytes(device) / FREED_SHARE_PER_MARK);
+    if (lending->times_pages && is_due && may_touch_streams(device)) {
         timeline->freed_bytes_at_mark = lending->freed_bytes;
         add_mark(device, timeline, now);
     }

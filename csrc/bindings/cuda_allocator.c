@@ -1,6 +1,8 @@
 /* torchmem._core.cuda_allocator: installs our allocator as torch's CUDA allocator. */
 #include "cpython/python.h"
 
+#include <stdatomic.h>
+
 #include "backend/cuda/backend.h"
 #include "torch/cuda/allocator.h"
 
@@ -60,11 +62,10 @@ tell_sanitizer(uintptr_t address, bool is_allocated)
 }
 
 static int
-warn_of_spill(void *unused)
+call_in_spills(const char *function)
 {
-    (void)unused;
-    PyObject *module = PyImport_ImportModule("torchmem._allocator.cuda");
-    PyObject *result = module != NULL ? PyObject_CallMethod(module, "warn_of_spill", NULL) : NULL;
+    PyObject *module = PyImport_ImportModule("torchmem._allocator.spills");
+    PyObject *result = module != NULL ? PyObject_CallMethod(module, function, NULL) : NULL;
     Py_XDECREF(module);
     Py_XDECREF(result);
     if (result == NULL && PyErr_ExceptionMatches(PyExc_Exception)) /* An interrupt passes. */
@@ -72,11 +73,35 @@ warn_of_spill(void *unused)
     return PyErr_Occurred() != NULL ? -1 : 0;
 }
 
+static int
+warn_of_spill(void *Py_UNUSED(unused))
+{
+    return call_in_spills("warn");
+}
+
 static void
 tell_of_spill(void)
 {
     if (Py_IsInitialized())
         tm_py_call_soon(warn_of_spill);
+}
+
+/* Python's queue of calls is short, and the main thread may not read it for a long time. */
+static atomic_bool is_return_queued;
+
+static int
+consider_return(void *Py_UNUSED(unused))
+{
+    is_return_queued = false;
+    return call_in_spills("bring_back");
+}
+
+static void
+on_stranded(void)
+{
+    if (Py_IsInitialized() && !atomic_exchange(&is_return_queued, true) &&
+        !tm_py_call_soon(consider_return))
+        is_return_queued = false;
 }
 
 static PyObject *
@@ -99,7 +124,8 @@ install(PyObject *Py_UNUSED(module), PyObject *arguments)
     tm_error error;
     if (tm_cuda_allocator_prepare(&argument.interface, &error) != TM_OK)
         return tm_py_raise(&error);
-    tm_cuda_allocator_install(&(tm_cuda_options){plain, tell_sanitizer, tell_of_spill});
+    tm_cuda_allocator_install(
+        &(tm_cuda_options){plain, tell_sanitizer, tell_of_spill, on_stranded});
     Py_RETURN_NONE;
 }
 
@@ -135,6 +161,19 @@ set_size(void (*set)(int device, size_t size_bytes), PyObject *arguments)
 }
 
 static PyObject *
+limit(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    int device;
+    if (!PyArg_ParseTuple(arguments, "i", &device) || !check_device(device))
+        return NULL;
+    size_t limit_bytes = TM_NO_LIMIT;
+    double fraction;
+    if (tm_cuda_allocator() != NULL)
+        tm_allocator_get_limits(tm_cuda_allocator(), device, &limit_bytes, &fraction);
+    return PyLong_FromSize_t(limit_bytes);
+}
+
+static PyObject *
 set_limit(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     return set_size(tm_cuda_allocator_set_limit, arguments);
@@ -147,9 +186,18 @@ set_spill_limit(PyObject *Py_UNUSED(module), PyObject *arguments)
 }
 
 static PyObject *
-can_spill(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing))
+try_host_page(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing))
 {
-    return PyBool_FromLong(tm_cuda_backend_can_spill());
+    tm_error error;
+    return Py_BuildValue("z",
+                         tm_cuda_backend_try_host_page(&error) != TM_OK ? error.message : NULL);
+}
+
+static PyObject *
+bring_back(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing))
+{
+    tm_cuda_allocator_bring_back();
+    Py_RETURN_NONE;
 }
 
 static PyObject *
@@ -219,9 +267,11 @@ static PyMethodDef functions[] = {
     {"install", install, METH_VARARGS, NULL},
     {"is_installed", is_installed, METH_NOARGS, NULL},
     {"is_plain", is_plain, METH_NOARGS, NULL},
+    {"limit", limit, METH_VARARGS, NULL},
     {"set_limit", set_limit, METH_VARARGS, NULL},
     {"set_spill_limit", set_spill_limit, METH_VARARGS, NULL},
-    {"can_spill", can_spill, METH_NOARGS, NULL},
+    {"try_host_page", try_host_page, METH_NOARGS, NULL},
+    {"bring_back", bring_back, METH_NOARGS, NULL},
     {"accept_shared", accept_shared, METH_O, NULL},
     {"use_count_slot", use_count_slot, METH_O, NULL},
     {"pool_uses", pool_uses, METH_VARARGS, NULL},

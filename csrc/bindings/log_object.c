@@ -221,15 +221,6 @@ log_bound_symbols(log_object *self, PyObject *Py_UNUSED(unused))
     Py_RETURN_NONE;
 }
 
-static PyObject *
-log_want_requests(log_object *self, PyObject *Py_UNUSED(unused))
-{
-    if (self->state != NEW)
-        return wrong_state();
-    self->log->wants_requests = true;
-    Py_RETURN_NONE;
-}
-
 /* A name never moves, so it can be read after the lock is released. */
 static PyObject *
 log_frames(log_object *self, PyObject *Py_UNUSED(unused))
@@ -335,7 +326,6 @@ static PyTypeObject log_type = {
             {"stop", TM_PY_FUNCTION(log_stop), METH_VARARGS, NULL},
             {"stream_to", TM_PY_FUNCTION(log_stream_to), METH_VARARGS, NULL},
             {"trace", TM_PY_FUNCTION(log_trace), METH_NOARGS, NULL},
-            {"want_requests", TM_PY_FUNCTION(log_want_requests), METH_NOARGS, NULL},
             {"want_values", TM_PY_FUNCTION(log_want_values), METH_O, NULL},
             {0},
         },

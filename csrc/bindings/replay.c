@@ -94,12 +94,13 @@ static PyObject *
 result(replay_object *self, PyObject *Py_UNUSED(unused))
 {
     tm_replay_result found = tm_replay_get_result(self->replay);
-    return Py_BuildValue(
-        "{sksksksksksksksksksk}", "peak_spilled", found.peak_spilled_bytes, "events", found.events,
-        "streams", found.streams, "peak_requested", found.peak_requested_bytes, "peak_reserved",
-        found.peak_reserved_bytes, "page_moves", found.page_moves, "driver_calls",
-        found.driver_calls, "last_driver_event", found.last_driver_event, "failed_requests",
-        found.failed_requests, "recorded_peak_reserved", found.recorded_peak_reserved_bytes);
+    return Py_BuildValue("{sksksksksksksksksksksk}", "pools", found.pools, "peak_spilled",
+                         found.peak_spilled_bytes, "events", found.events, "streams", found.streams,
+                         "peak_requested", found.peak_requested_bytes, "peak_reserved",
+                         found.peak_reserved_bytes, "page_moves", found.page_moves, "driver_calls",
+                         found.driver_calls, "last_driver_event", found.last_driver_event,
+                         "failed_requests", found.failed_requests, "recorded_peak_reserved",
+                         found.recorded_peak_reserved_bytes);
 }
 
 static PyMethodDef methods[] = {

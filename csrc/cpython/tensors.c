@@ -186,7 +186,7 @@ note_dtype(const tm_tensor_impl *tensor)
 {
     tm_storage_facts facts;
     if (tm_tensor_read_even_meta(tensor, &facts) && facts.dtype != 0)
-        tm_recorder_note_tensor(facts.device, facts.address, facts.dtype, facts.size_bytes);
+        tm_recorder_note_tensor(facts.device, facts.address, facts.dtype);
 }
 
 /* Gives the seeded blocks of these tensors and of their gradients their dtypes. */

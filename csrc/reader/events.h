@@ -24,7 +24,7 @@ typedef enum {
 typedef struct {
     uint64_t key;        /* No two blocks that are alive together have the same one. */
     uint64_t size_bytes; /* A history has the size as requested, and a trace has it rounded. */
-    uint64_t stream;     /* This and the pool are 0 in a trace, which does not record them. */
+    uint64_t stream;     /* This and the pool are 0 in a trace: see trace/requests.h. */
     uint64_t pool[2];
     uint32_t stack;
     uint8_t stack_table;

@@ -27,7 +27,7 @@ struct tm_replay {
     /* The recorded allocator's reserved bytes, their latest change if that was a fall, and how
      * often they have fallen since the last request. */
     uint64_t recorded_bytes, fall_bytes, fall_count;
-    bool may_have_called_driver;
+    bool may_have_called_driver, must_empty_cache;
     tm_replay_result result;
 };
 
@@ -133,6 +133,20 @@ place(tm_replay *self, live_block *block, tm_pool_id pool, tm_error *error)
 }
 
 static tm_status
+add_stream(tm_replay *self, tm_stream stream, tm_error *error)
+{
+    bool is_new;
+    if (tm_map_insert(&self->streams, stream, &is_new) == NULL)
+        return tm_fail_no_memory(error);
+    if (self->streams.count > TM_REPLAY_MAX_STREAMS)
+        return tm_fail(error, TM_BAD_FILE, "there are more than the limit of %d streams",
+                       TM_REPLAY_MAX_STREAMS);
+    if (is_new)
+        tm_allocator_list_streams(self->allocator, 0, &stream, 1);
+    return TM_OK;
+}
+
+static tm_status
 admit(tm_replay *self, uint64_t size_bytes, tm_stream stream, tm_error *error)
 {
     if (++self->result.allocations % ALLOCATIONS_BETWEEN_CHECKS == 0 &&
@@ -144,15 +158,7 @@ admit(tm_replay *self, uint64_t size_bytes, tm_stream stream, tm_error *error)
     if (self->live.count == TM_REPLAY_MAX_LIVE)
         return tm_fail(error, TM_BAD_FILE, "more than the limit of %zu blocks are alive at once",
                        TM_REPLAY_MAX_LIVE);
-    bool is_new;
-    if (tm_map_insert(&self->streams, stream, &is_new) == NULL)
-        return tm_fail_no_memory(error);
-    if (is_new)
-        tm_allocator_list_streams(self->allocator, 0, &stream, 1);
-    if (self->streams.count > TM_REPLAY_MAX_STREAMS)
-        return tm_fail(error, TM_BAD_FILE, "there are more than the limit of %d streams",
-                       TM_REPLAY_MAX_STREAMS);
-    return TM_OK;
+    return add_stream(self, stream, error);
 }
 
 static void
@@ -175,10 +181,11 @@ tm_replay_alloc(tm_replay *self, uint64_t key, uint64_t size_bytes, uint64_t str
     tm_status status = admit(self, size_bytes, stream, error);
     if (status != TM_OK)
         return status;
-    if (self->fall_count > 0 &&
+    if ((self->must_empty_cache || self->fall_count > 0) &&
         (status = tm_allocator_empty_cache(self->allocator, error)) != TM_OK)
         return status;
     self->fall_count = self->fall_bytes = 0;
+    self->must_empty_cache = false;
     live_block *block = tm_map_insert(&self->live, key, NULL);
     if (block == NULL)
         return tm_fail_no_memory(error);
@@ -205,6 +212,26 @@ tm_replay_free(tm_replay *self, uint64_t key)
     self->live_bytes -= block->size_bytes;
     tm_map_remove(&self->live, block);
     return true;
+}
+
+tm_status
+tm_replay_record_stream(tm_replay *self, uint64_t key, uint64_t stream, tm_error *error)
+{
+    live_block *block = tm_map_find(&self->live, key);
+    if (block == NULL || block->address == 0)
+        return TM_OK;
+    tm_status status = add_stream(self, stream, error);
+    if (status != TM_OK)
+        return status;
+    tm_stream_ref user = {0, stream};
+    tm_simulated_queue(self->device, user);
+    return tm_allocator_record_stream(self->allocator, block->address, user, error);
+}
+
+void
+tm_replay_empty_cache(tm_replay *self)
+{
+    self->must_empty_cache = true;
 }
 
 tm_status
@@ -238,5 +265,6 @@ tm_replay_get_result(const tm_replay *self)
 {
     tm_replay_result result = self->result;
     result.streams = self->streams.count;
+    result.pools = self->pool_count;
     return result;
 }

@@ -27,7 +27,7 @@ typedef struct {
 } tm_replay_options;
 
 typedef struct {
-    uint64_t events, allocations, streams;
+    uint64_t events, allocations, streams, pools;
     uint64_t peak_requested_bytes, peak_reserved_bytes, peak_spilled_bytes;
     uint64_t page_moves, driver_calls;
     uint64_t last_driver_event; /* the number, from 1, of the last event that needed the driver */
@@ -44,6 +44,10 @@ tm_status tm_replay_alloc(tm_replay *self, uint64_t key, uint64_t size_bytes, ui
                           tm_replay_pool pool, tm_error *error);
 /* False if the key is not alive. */
 bool tm_replay_free(tm_replay *self, uint64_t key);
+/* Does nothing if the key is not alive. */
+tm_status tm_replay_record_stream(tm_replay *self, uint64_t key, uint64_t stream, tm_error *error);
+/* Takes effect before the next request. */
+void tm_replay_empty_cache(tm_replay *self);
 /* A request on the stream that was used last, such as the one on which a job ran out of memory. */
 tm_status tm_replay_one_more(tm_replay *self, uint64_t size_bytes, tm_error *error);
 /* Notes what the recorded allocator now holds. If it gave memory back, as empty_cache() does, ours

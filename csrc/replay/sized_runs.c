@@ -1,5 +1,7 @@
 #include "replay/sized_runs.h"
 
+#include "trace/requests.h"
+
 typedef struct {
     uint64_t site, requested_bytes;
     tm_kernel kernel;
@@ -10,6 +12,7 @@ typedef struct {
     tm_playback playback;
     tm_map notes;      /* by serial, for the device's live blocks */
     tm_sized_run *run; /* NULL between runs */
+    tm_request_reader requests;
 } run_reader;
 
 /* The functions that return a bool return false when memory runs out. */
@@ -80,7 +83,7 @@ read_allocation(run_reader *reader, const tm_event *event)
         return false;
     note->site = tm_mix(tm_mix(tm_mix(block->stack, block->module), block->op), block->phase);
     note->kernel = kernel_of(&reader->playback.trace->symbols, event->open_scopes);
-    note->requested_bytes = block->size_bytes;
+    note->requested_bytes = tm_request_take(&reader->requests, block->size_bytes).requested_bytes;
     return reader->run == NULL || add_block(reader, played, note, reader->run->position_count++);
 }
 
@@ -104,17 +107,6 @@ read_free(run_reader *reader, const tm_event *event)
     tm_map_remove(&reader->notes, note);
 }
 
-static void
-read_request(run_reader *reader, tm_cursor detail)
-{
-    block_note *note = tm_map_find(&reader->notes, tm_get_varint(&detail));
-    if (note == NULL)
-        return;
-    note->requested_bytes = tm_get_varint(&detail);
-    if (reader->run != NULL)
-        reader->run->blocks.items[note->index].requested_bytes = note->requested_bytes;
-}
-
 tm_status
 tm_sized_runs_read(const tm_trace *trace, int device, tm_sized_run *runs, size_t count,
                    tm_error *error)
@@ -132,10 +124,12 @@ tm_sized_runs_read(const tm_trace *trace, int device, tm_sized_run *runs, size_t
             fits = begin_run(&reader, &runs[next++]);
         if (is_allocation && event->device == device)
             fits = fits && read_allocation(&reader, event);
+        else if (is_allocation)
+            reader.requests = (tm_request_reader){0};
         else if (event->type == TM_EVENT_FREE)
             read_free(&reader, event);
         else if (event->type == TM_EVENT_DETAIL && event->value == TM_DETAIL_REQUEST)
-            read_request(&reader, event->detail);
+            tm_request_note(&reader.requests, event->detail);
     }
     if (!fits)
         tm_playback_fail_no_memory(&reader.playback);

@@ -10,7 +10,6 @@
 #include "torch/linker.h"
 
 enum {
-    FUNCTION_DESTROY = 3, /* std::_Manager_operation */
     /* An object's vtable pointer points past two slots: the offset-to-top and the type_info. */
     VTABLE_PREFIX_SLOTS = 2,
     /* Several times the size of any release's c10::Error. */
@@ -200,7 +199,7 @@ void
 tm_cxx_function_destroy(tm_cxx_function *function)
 {
     if (function->manage != NULL)
-        function->manage(function, function, FUNCTION_DESTROY);
+        function->manage(function, function, TM_CXX_FUNCTION_DESTROY);
 }
 
 void *const *

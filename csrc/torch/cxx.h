@@ -96,6 +96,12 @@ typedef struct {
     void *invoke;
 } tm_cxx_function;
 
+/* Two of the operations that `manage` is asked for. */
+enum {
+    TM_CXX_FUNCTION_CLONE = 2,
+    TM_CXX_FUNCTION_DESTROY = 3
+};
+
 /* Leaves *source empty. */
 tm_cxx_function tm_cxx_function_take(tm_cxx_function *source);
 void tm_cxx_function_destroy(tm_cxx_function *function);

@@ -30,7 +30,7 @@ report(tm_storage_impl *storage, uint8_t dtype, bool was_resized)
         tm_meta_seam_note(storage, dtype, was_resized);
     else if (storage->data != NULL && dtype != 0 && device.type <= TM_TORCH_DEVICE_CUDA)
         tm_recorder_note_tensor(device.type == TM_TORCH_DEVICE_CPU ? TM_CPU : device.index,
-                                (uintptr_t)storage->data, dtype, (uint64_t)storage->size_bytes);
+                                (uintptr_t)storage->data, dtype);
 }
 
 void

@@ -4,6 +4,7 @@
 
 #include "torch/layouts.h"
 #include "torch/linker.h"
+#include "torch/request_seam.h"
 
 #define ALLOC_CPU "_ZN3c109alloc_cpuEm"
 #define FREE_CPU "_ZN3c108free_cpuEPv"
@@ -122,9 +123,13 @@ on_report(void *address, int64_t change_bytes, size_t allocated_bytes, size_t re
           tm_torch_device device)
 {
     const tm_cuda_observer *observer = cuda.observer;
-    if (observer != NULL && device.type == TM_TORCH_DEVICE_CUDA)
+    if (observer != NULL && device.type == TM_TORCH_DEVICE_CUDA) {
+        tm_request request = change_bytes > 0
+                                 ? tm_request_seam_take(device.index, (size_t)change_bytes)
+                                 : (tm_request){0};
         observer->changed(device.index, (uintptr_t)address, change_bytes, allocated_bytes,
-                          reserved_bytes);
+                          reserved_bytes, &request);
+    }
     cuda.report(address, change_bytes, allocated_bytes, reserved_bytes, device);
 }
 
@@ -140,10 +145,29 @@ tm_cuda_seam_prepare_reports(tm_error *error)
 
 void
 tm_cuda_seam_report(int device, uintptr_t address, int64_t change_bytes, size_t allocated_bytes,
-                    size_t reserved_bytes)
+                    size_t reserved_bytes, const tm_request *request)
 {
-    on_report((void *)address, change_bytes, allocated_bytes, reserved_bytes,
-              (tm_torch_device){TM_TORCH_DEVICE_CUDA, (int8_t)device});
+    const tm_cuda_observer *observer = cuda.observer;
+    if (observer != NULL)
+        observer->changed(device, address, change_bytes, allocated_bytes, reserved_bytes, request);
+    cuda.report((void *)address, change_bytes, allocated_bytes, reserved_bytes,
+                (tm_torch_device){TM_TORCH_DEVICE_CUDA, (int8_t)device});
+}
+
+void
+tm_cuda_seam_report_use(int device, uintptr_t address, uint64_t stream)
+{
+    const tm_cuda_observer *observer = cuda.observer;
+    if (observer != NULL)
+        observer->used_on(device, address, stream);
+}
+
+void
+tm_cuda_seam_report_emptying(void)
+{
+    const tm_cuda_observer *observer = cuda.observer;
+    if (observer != NULL)
+        observer->emptied_cache();
 }
 
 tm_status
@@ -152,6 +176,7 @@ tm_cuda_seam_observe(const tm_cuda_observer *observer, tm_error *error)
     if (observer == NULL) {
         cuda.observer = NULL;
         tm_rebinding_undo(&cuda.report_hook);
+        tm_request_seam_detach();
         return TM_OK;
     }
     tm_status status = tm_seam_check_enabled("cuda", error);
@@ -159,7 +184,9 @@ tm_cuda_seam_observe(const tm_cuda_observer *observer, tm_error *error)
         status = tm_cuda_seam_prepare_reports(error);
     if (status == TM_OK)
         status = tm_rebind(&cuda.report_hook, "libc10_cuda.so", REPORT_MEMORY, on_report, error);
-    if (status == TM_OK)
-        cuda.observer = observer;
-    return status;
+    if (status != TM_OK)
+        return status;
+    tm_request_seam_attach();
+    cuda.observer = observer;
+    return TM_OK;
 }

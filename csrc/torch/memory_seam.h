@@ -8,6 +8,7 @@
 #define TM_TORCH_MEMORY_SEAM_H
 
 #include "base/status.h"
+#include "trace/requests.h"
 
 /* These callback tables must never be freed, since a thread may still be running a callback after
  * its table is withdrawn. */
@@ -18,9 +19,12 @@ typedef struct {
 } tm_cpu_observer;
 
 typedef struct {
-    /* `change_bytes` is negative for a free. The totals are the device's, after the change. */
+    /* `change_bytes` is negative for a free, which has no request. The totals are the device's,
+     * after the change. */
     void (*changed)(int device, uintptr_t address, int64_t change_bytes, size_t allocated_bytes,
-                    size_t reserved_bytes);
+                    size_t reserved_bytes, const tm_request *request);
+    void (*used_on)(int device, uintptr_t address, uint64_t stream); /* record_stream */
+    void (*emptied_cache)(void);
 } tm_cuda_observer;
 
 typedef struct {
@@ -46,6 +50,10 @@ bool tm_cpu_seam_uses_malloc(void);
  * both the observer and torch.profiler. */
 tm_status tm_cuda_seam_prepare_reports(tm_error *error);
 void tm_cuda_seam_report(int device, uintptr_t address, int64_t change_bytes,
-                         size_t allocated_bytes, size_t reserved_bytes);
+                         size_t allocated_bytes, size_t reserved_bytes, const tm_request *request);
+
+/* These tell the observer, if there is one. */
+void tm_cuda_seam_report_use(int device, uintptr_t address, uint64_t stream);
+void tm_cuda_seam_report_emptying(void);
 
 #endif

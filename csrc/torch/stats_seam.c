@@ -1,6 +1,7 @@
 #include "torch/stats_seam.h"
 
 #include <stdatomic.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "torch/cxx.h"
@@ -11,7 +12,6 @@
 
 enum {
     MOST_DEVICES = 128,
-    MOST_METHODS = 48,
     RESULT_WORDS = 1024
 };
 
@@ -21,22 +21,35 @@ static size_t method_index, map_bytes;
 static atomic_int device_limit;
 static _Atomic(const tm_cxx_object *) adopted[MOST_DEVICES];
 
-/* Finds the vtable slot of getDeviceStats. Only the pluggable allocator exports its vtable, but the
- * slot is the same in every allocator. */
+size_t
+tm_allocator_slot_of(const char *method)
+{
+    char name[256];
+    snprintf(name, sizeof name, "_Z" PLUGGABLE "%s", method);
+    void *const *table = tm_find_symbol("libtorch_cuda.so", "_ZTV" PLUGGABLE "E");
+    void *function = tm_find_symbol("libtorch_cuda.so", name);
+    for (size_t index = 0; table && function && index < TM_MOST_ALLOCATOR_METHODS; index++)
+        if (table[2 + index] == function)
+            return index;
+    return 0;
+}
+
+tm_cxx_object *
+tm_current_cuda_allocator(void)
+{
+    if (current_allocator == NULL)
+        current_allocator =
+            tm_find_symbol("libc10_cuda.so", "_ZN3c104cuda20CUDACachingAllocator9allocatorE");
+    return current_allocator != NULL ? *current_allocator : NULL;
+}
+
 static bool
 find_method(void)
 {
-    void *const *table = tm_find_symbol("libtorch_cuda.so", "_ZTV" PLUGGABLE "E");
-    void *method = tm_find_symbol("libtorch_cuda.so", "_Z" PLUGGABLE "14getDeviceStatsEa");
-    operator_delete = tm_find_symbol("libc10.so", "_ZdlPv");
-    for (size_t index = 0; table && method && operator_delete && index < MOST_METHODS; index++)
-        if (table[2 + index] == method) {
-            method_index = index;
-            current_allocator =
-                tm_find_symbol("libc10_cuda.so", "_ZN3c104cuda20CUDACachingAllocator9allocatorE");
-            break;
-        }
-    return current_allocator != NULL;
+    if (method_index == 0 && tm_current_cuda_allocator() != NULL &&
+        (operator_delete = tm_find_symbol("libc10.so", "_ZdlPv")) != NULL)
+        method_index = tm_allocator_slot_of("14getDeviceStatsEa");
+    return method_index != 0;
 }
 
 static void
@@ -61,7 +74,7 @@ tm_stats_seam_adopt(int device, const tm_device_stats *expected, tm_error *error
     tm_status status = tm_seam_check_enabled("counters", error);
     if (status != TM_OK)
         return status;
-    if (device < 0 || device >= MOST_DEVICES || (current_allocator == NULL && !find_method()))
+    if (device < 0 || device >= MOST_DEVICES || !find_method())
         return tm_fail(error, TM_UNSUPPORTED, "the allocator's getDeviceStats cannot be found");
 
     uint64_t result[RESULT_WORDS] = {0};

@@ -4,6 +4,16 @@
 
 #include "base/stats.h"
 #include "base/status.h"
+#include "torch/cxx.h"
+
+#define TM_MOST_ALLOCATOR_METHODS 96
+
+/* NULL if torch has no CUDA. */
+tm_cxx_object *tm_current_cuda_allocator(void);
+
+/* The vtable slot of the CUDA allocators' method whose mangled name ends like this, or 0. Only the
+ * pluggable allocator exports its vtable, but a slot is the same in every allocator. */
+size_t tm_allocator_slot_of(const char *method);
 
 /* Enables tm_stats_seam_read for one device, if some known struct layout reproduces `expected`. The
  * caller must have just got `expected` from torch, which also proves that the call does not throw.

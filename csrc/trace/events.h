@@ -143,7 +143,9 @@ enum {
     TM_DETAIL_EARLIER_MOMENT,
     TM_DETAIL_EARLIER_BLOCK,
     TM_DETAIL_EARLIER_FAILURE,
-    TM_DETAIL_REQUEST, /* a block's serial, and its size before the allocator rounded it */
+    TM_DETAIL_REQUEST,  /* requests.h; it describes the next allocation */
+    TM_DETAIL_USE,      /* a block's serial, and the stream that was given to record_stream */
+    TM_DETAIL_EMPTYING, /* empty_cache() was called */
 };
 
 /* A chunk of a log or a trace that holds neither events nor symbols. */

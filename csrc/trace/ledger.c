@@ -255,15 +255,54 @@ tm_recorder_freed_on_any_gpu(uint64_t address)
     tm_recorder_unlock();
 }
 
+static void
+log_detail_locked(uint32_t kind, const uint8_t *bytes, size_t size)
+{
+    TM_FOR_EACH_LOG (log)
+        tm_log_detail(log, log->thread, kind, bytes, size);
+}
+
+static void
+allocated_on_gpu_locked(int device, uint64_t address, uint64_t size_bytes,
+                        const tm_request *request)
+{
+    uint8_t bytes[TM_REQUEST_MAX_BYTES];
+    size_t size = tm_request_encode(request, size_bytes, bytes);
+    if (size != 0)
+        log_detail_locked(TM_DETAIL_REQUEST, bytes, size);
+    tm_ledger_add_locked(device, address, size_bytes, TM_KIND_ALLOCATED, 0);
+}
+
+void
+tm_recorder_used_on(int device, uint64_t address, uint64_t stream)
+{
+    tm_recorder_lock();
+    const tm_allocation *allocation = tm_ledger_find_locked(device, address);
+    if (allocation != NULL) {
+        uint8_t bytes[2 * TM_VARINT_MAX_BYTES];
+        uint8_t *end = tm_write_varint(tm_write_varint(bytes, allocation->serial), stream);
+        log_detail_locked(TM_DETAIL_USE, bytes, (size_t)(end - bytes));
+    }
+    tm_recorder_unlock();
+}
+
+void
+tm_recorder_emptied_cache(void)
+{
+    tm_recorder_lock();
+    log_detail_locked(TM_DETAIL_EMPTYING, (const uint8_t *)"", 0);
+    tm_recorder_unlock();
+}
+
 void
 tm_recorder_changed(int device, uint64_t address, int64_t change_bytes, uint64_t allocated_bytes,
-                    uint64_t reserved_bytes)
+                    uint64_t reserved_bytes, const tm_request *request)
 {
     tm_lock_acquire(&tm_recorder.lock);
     if (is_kept(device)) {
         set_reserved_locked(device, reserved_bytes);
         if (change_bytes > 0)
-            tm_ledger_add_locked(device, address, (uint64_t)change_bytes, TM_KIND_ALLOCATED, 0);
+            allocated_on_gpu_locked(device, address, (uint64_t)change_bytes, request);
         else if (change_bytes < 0)
             freed_locked(device, address);
         if (tm_recorder.cuda_is_complete && tm_recorder.live_bytes[device + 1] != allocated_bytes)
@@ -285,17 +324,14 @@ tm_recorder_sample(int device, uint64_t active_bytes, uint64_t reserved_bytes)
 }
 
 void
-tm_recorder_note_tensor(int device, uint64_t address, uint8_t dtype, uint64_t requested_bytes)
+tm_recorder_note_tensor(int device, uint64_t address, uint8_t dtype)
 {
     tm_lock_acquire(&tm_recorder.lock);
     tm_allocation *allocation = tm_ledger_find_locked(device, address);
     if (allocation != NULL && allocation->dtype <= TM_DTYPE_BYTES && allocation->dtype != dtype) {
         allocation->dtype = dtype;
-        TM_FOR_EACH_LOG (log) {
+        TM_FOR_EACH_LOG (log)
             tm_log_dtype(log, allocation);
-            if (TM_UNLIKELY(log->wants_requests) && requested_bytes < allocation->size_bytes)
-                tm_log_request(log, allocation, requested_bytes);
-        }
     }
     tm_lock_release(&tm_recorder.lock);
 }

@@ -195,14 +195,6 @@ tm_log_late_dtype(tm_log *log, const tm_allocation *allocation)
 }
 
 void
-tm_log_request(tm_log *log, const tm_allocation *allocation, uint64_t requested_bytes)
-{
-    uint8_t bytes[2 * TM_VARINT_MAX_BYTES];
-    uint8_t *end = tm_write_varint(tm_write_varint(bytes, allocation->serial), requested_bytes);
-    tm_log_detail(log, log->thread, TM_DETAIL_REQUEST, bytes, (size_t)(end - bytes));
-}
-
-void
 tm_log_level(tm_log *log, tm_event_type type, int device, uint64_t bytes)
 {
     if (log->window != NULL && type == TM_EVENT_RESERVED)

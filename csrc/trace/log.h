@@ -48,7 +48,6 @@ typedef struct tm_log {
     bool is_orphan;    /* this is a forked child, and the recording is its parent's */
     bool is_keyframe;  /* it has no later clock events, and borrows another log's symbols */
     bool has_tensor_details;
-    bool wants_requests;                 /* It gets TM_DETAIL_REQUEST events. */
     uint64_t op_count, allocation_count; /* including those in the opening */
     uint64_t opening_allocation_count;
     tm_own_symbols *symbols; /* maps the process's symbol numbers to those that the log writes */
@@ -91,7 +90,6 @@ void tm_log_start(tm_log *log, uint64_t last_serial);
 void tm_log_existing(tm_log *log, const tm_allocation *allocation);
 void tm_log_tag(tm_log *log, const tm_allocation *allocation);
 void tm_log_late_dtype(tm_log *log, const tm_allocation *allocation);
-void tm_log_request(tm_log *log, const tm_allocation *allocation, uint64_t requested_bytes);
 void tm_log_level(tm_log *log, tm_event_type type, int device, uint64_t bytes);
 void tm_log_detail(tm_log *log, uint32_t thread, uint32_t kind, const void *bytes, size_t size);
 

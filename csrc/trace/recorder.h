@@ -9,6 +9,7 @@
 #define TM_TRACE_RECORDER_H
 
 #include "trace/log.h"
+#include "trace/requests.h"
 
 void tm_recorder_lock(void);
 void tm_recorder_unlock(void);
@@ -88,13 +89,16 @@ void tm_recorder_freed_on_any_gpu(uint64_t address);
 
 /* An allocation or a free, from an allocator that also reports its totals after the change. */
 void tm_recorder_changed(int device, uint64_t address, int64_t change_bytes,
-                         uint64_t allocated_bytes, uint64_t reserved_bytes);
+                         uint64_t allocated_bytes, uint64_t reserved_bytes,
+                         const tm_request *request);
+void tm_recorder_used_on(int device, uint64_t address, uint64_t stream);
+void tm_recorder_emptied_cache(void);
 
 void tm_recorder_sample(int device, uint64_t active_bytes, uint64_t reserved_bytes);
 
 /* Describes the first tensor over a block, and is ignored for later ones unless the first was
- * plain bytes. `requested_bytes` is the size of the tensor's storage. */
-void tm_recorder_note_tensor(int device, uint64_t address, uint8_t dtype, uint64_t requested_bytes);
+ * plain bytes. */
+void tm_recorder_note_tensor(int device, uint64_t address, uint8_t dtype);
 
 /* Replaces a block's dtype, for a tensor that is more telling than the first. */
 void tm_recorder_set_dtype(int device, uint64_t address, uint8_t dtype);

@@ -102,7 +102,7 @@ cuInit(void)
 int
 cuDriverGetVersion(int *out)
 {
-    return give_int(out, getenv("FAKE_OLD_DRIVER") != NULL ? 12010 : 13000);
+    return give_int(out, 13000);
 }
 int
 cuGetErrorString(int error, const char **out)
@@ -290,10 +290,12 @@ is_broken(const page_properties *properties)
 int
 cuMemCreate(uint64_t *out, size_t size_bytes, const page_properties *properties)
 {
-    int error = check_unsafe(__func__);
+    bool is_on_host = properties != NULL && properties->location[0] == HOST_NODE;
+    if (is_on_host && getenv("FAKE_OLD_DRIVER") != NULL)
+        return INVALID_VALUE;
+    int error = is_on_host && contexts[context_top] == 0 ? 0 : check_unsafe(__func__);
     is_newest_page_broken = is_broken(properties);
-    size_t device_bytes =
-        properties != NULL && properties->location[0] == HOST_NODE ? 0 : size_bytes;
+    size_t device_bytes = is_on_host ? 0 : size_bytes;
     if (error != 0 || device_bytes > TOTAL_BYTES - fake_used_bytes)
         return error != 0 ? error : OUT_OF_MEMORY;
     int page = memfd_create("page", MFD_CLOEXEC);

@@ -1,5 +1,7 @@
 """A full GPU's requests are served from host memory."""
 
+import threading
+import time
 import warnings
 
 import pytest
@@ -25,6 +27,9 @@ def survive_a_spike():
     assert [str(each.message)[:13] for each in caught] == ["a GPU is full"]
     assert (torch.cuda.memory_reserved(), spilled()) == (64 * MIB, 28 * MIB)
     assert trace.peak("cuda").bytes == torch.cuda.memory_allocated() == 92 * MIB
+    assert trace.peak("cuda").spilled_bytes == 28 * MIB
+    assert "at least 28.0 MiB had spilled" in " ".join(str(trace).split())
+    assert "spilled to the host" in trace._repr_html_()
     assert "92.0 MiB" in str(trace) and "92.00 MiB" in str(torchmem.MemoryProbe().snapshot())
     with pytest.raises(torch.OutOfMemoryError, match=r"0 bytes is reserved .* hold 28\.00 MiB"):
         empty(6 * MIB)
@@ -47,6 +52,54 @@ def test_a_spike_is_survived(on_gpu):
 
 def test_a_spike_takes_only_the_rest_of_the_device(on_fake):
     assert on_fake(survive_a_spike, install=SMALL_GPU) == 24 * MIB
+
+
+def make_requests(count):
+    for _ in range(count):
+        empty(MIB)
+
+
+def outlive_a_spike():
+    data = torch.randint(256, (20 * MIB,), dtype=torch.uint8)
+    stop_working, finish = [], threading.Event()
+
+    def work_then_wait():
+        while not stop_working:
+            time.sleep(0.001)
+        finish.wait()
+
+    (thread := threading.Thread(target=work_then_wait)).start()
+    with warnings.catch_warnings(action="ignore"):
+        spike, state = empty(64 * MIB), data.cuda()
+        address = state.data_ptr()
+        del spike
+        make_requests(600)
+    spilled_beside_a_working_thread = spilled()
+    stop_working.append(True)
+    time.sleep(0.5)
+    make_requests(2000)
+    finish.set()
+    thread.join()
+    assert (spilled_beside_a_working_thread, spilled()) == (20 * MIB, 0)
+    assert state.data_ptr() == address and torch.equal(state.cpu(), data)
+    assert torch.cuda.memory_reserved() <= 64 * MIB
+
+
+def test_what_outlives_a_spike_returns_when_no_other_thread_is_at_work(on_either):
+    on_either(outlive_a_spike, install=SMALL_GPU)
+
+
+def fail_by_a_little():
+    with torchmem.record() as trace:
+        resident = empty(60 * MIB)  # noqa: F841
+        with pytest.raises(torch.OutOfMemoryError):
+            empty(10 * MIB)
+    return " ".join(str(trace.out_of_memory).split())
+
+
+def test_a_post_mortem_says_when_spilling_would_have_served(on_either):
+    report = on_either(fail_by_a_little, install={"limit": "64 MiB"})
+    assert "With 6.0 MiB on the host" in report and 'install(spill="1 GiB")' in report
 
 
 def train():

@@ -1,6 +1,5 @@
 #include "backend/cuda/backend.h"
 
-#include <dlfcn.h>
 #include <sched.h>
 
 #include "backend/cuda/driver.h"
@@ -18,7 +17,6 @@
 #define UNUSED __attribute__((unused))
 
 enum {
-    FIRST_VERSION_WITH_HOST_PAGES = 12020,
     SHARE_OF_HOST_LEFT_FREE = 16,
 };
 
@@ -161,6 +159,17 @@ create(tm_backend *self UNUSED, int device, size_t size_bytes, tm_page_handle *o
     return status;
 }
 
+static CUmemAllocationProp
+host_properties(CUdevice device)
+{
+    int nearest_node = 0; /* The driver gives -1 on a machine without NUMA, and then wants 0. */
+    tm_cuda.cuDeviceGetAttribute(&nearest_node, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, device);
+    return (CUmemAllocationProp){
+        .type = CU_MEM_ALLOCATION_TYPE_PINNED,
+        .location = {.type = CU_MEM_LOCATION_TYPE_HOST_NUMA, .id = TM_MAX(nearest_node, 0)},
+    };
+}
+
 /* These pages are locked in memory. The kernel would rather kill a process than refuse them, so we
  * refuse first. */
 static tm_status
@@ -174,26 +183,25 @@ create_on_host(tm_backend *self UNUSED, int device, size_t size_bytes, tm_page_h
     tm_status status = tm_cuda_enter(&scope, device, TM_CUDA_KEEP_CONTEXT, error);
     if (status != TM_OK)
         return status;
-    int nearest_node = 0; /* The driver gives -1 on a machine without NUMA, and then wants 0. */
-    tm_cuda.cuDeviceGetAttribute(&nearest_node, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, scope.device);
-    CUmemAllocationProp properties = {
-        .type = CU_MEM_ALLOCATION_TYPE_PINNED,
-        .location = {.type = CU_MEM_LOCATION_TYPE_HOST_NUMA, .id = TM_MAX(nearest_node, 0)},
-    };
+    CUmemAllocationProp properties = host_properties(scope.device);
     CUmemGenericAllocationHandle page = 0;
     CUresult result = tm_cuda.cuMemCreate(&page, size_bytes, &properties, 0);
     *out = page;
     return tm_cuda_leave(&scope, result, "cuMemCreate", error);
 }
 
-bool
-tm_cuda_backend_can_spill(void)
+tm_status
+tm_cuda_backend_try_host_page(tm_error *error)
 {
-    int version = 0;
-    void *library = dlopen("libcuda.so.1", RTLD_NOW);
-    CUresult (*get_version)(int *) = library != NULL ? dlsym(library, "cuDriverGetVersion") : NULL;
-    return get_version != NULL && get_version(&version) == CUDA_SUCCESS &&
-           version >= FIRST_VERSION_WITH_HOST_PAGES;
+    tm_status status = tm_cuda_load(error);
+    if (status != TM_OK)
+        return status;
+    CUmemAllocationProp properties = host_properties(0);
+    CUmemGenericAllocationHandle page;
+    CUresult result = tm_cuda.cuMemCreate(&page, 2 * TM_MIB, &properties, 0);
+    if (result == CUDA_SUCCESS)
+        tm_cuda.cuMemRelease(page);
+    return result == CUDA_ERROR_OUT_OF_MEMORY ? TM_OK : tm_cuda_check(result, "cuMemCreate", error);
 }
 
 static tm_status

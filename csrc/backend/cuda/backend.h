@@ -8,9 +8,8 @@
 /* Returns the process's one CUDA backend. The driver is not loaded until a device is opened. */
 tm_backend *tm_cuda_backend(void);
 
-/* Whether the driver is new enough for host pages. It does not start the driver, which would rule
- * out a later fork. */
-bool tm_cuda_backend_can_spill(void);
+/* Fails if the driver has no host pages. It starts the driver, which rules out a later fork. */
+tm_status tm_cuda_backend_try_host_page(tm_error *error);
 
 /* These two need a device to have been opened. Neither creates a context. Any thread. */
 bool tm_cuda_backend_has_context(int device);

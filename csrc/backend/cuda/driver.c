@@ -50,6 +50,14 @@ load(void)
 }
 
 tm_status
+tm_cuda_load(tm_error *error)
+{
+    pthread_once(&load_once, load);
+    return load_error.status == TM_OK ? TM_OK
+                                      : tm_fail(error, TM_DRIVER_ERROR, "%s", load_error.message);
+}
+
+tm_status
 tm_cuda_check(CUresult result, const char *call, tm_error *error)
 {
     if (result == CUDA_SUCCESS)
@@ -93,9 +101,8 @@ tm_status
 tm_cuda_enter(tm_cuda_scope *scope, int device, tm_cuda_context_mode mode, tm_error *error)
 {
     *scope = (tm_cuda_scope){.capture_mode = CU_STREAM_CAPTURE_MODE_RELAXED};
-    pthread_once(&load_once, load);
-    if (load_error.status != TM_OK)
-        return tm_fail(error, TM_DRIVER_ERROR, "%s", load_error.message);
+    if (tm_cuda_load(error) != TM_OK)
+        return TM_DRIVER_ERROR;
     if (device < 0 || device >= TM_MAX_DEVICES)
         return tm_fail(error, TM_DRIVER_ERROR, "torchmem cannot serve CUDA device %d", device);
 

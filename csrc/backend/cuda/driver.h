@@ -42,8 +42,8 @@
     X(cuMemRelease)                                                                                \
     X(cuMemSetAccess)                                                                              \
     X(cuMemUnmap)                                                                                  \
-    X(cuMemcpyDtoD_v2) \
-    X(cuStreamQuery) \
+    X(cuMemcpyDtoD_v2)                                                                             \
+    X(cuStreamQuery)                                                                               \
     X(cuStreamIsCapturing)                                                                         \
     X(cuThreadExchangeStreamCaptureMode)
 
@@ -54,9 +54,12 @@ typedef struct {
 #undef TM_CUDA_DECLARE
 } tm_cuda_functions;
 
-/* Valid once any tm_cuda_enter has succeeded. The driver is never unloaded, so during exit its
- * functions return errors instead of crashing. */
+/* Valid once tm_cuda_load or tm_cuda_enter has succeeded. The driver is never unloaded, so during
+ * exit its functions return errors instead of crashing. */
 extern tm_cuda_functions tm_cuda;
+
+/* Loads and starts the driver, unless that has been done. */
+tm_status tm_cuda_load(tm_error *error);
 
 typedef enum {
     /* Use any context of the device, and afterwards restore the thread's previous context. */

@@ -27,6 +27,7 @@ typedef struct {
     void (*tell_sanitizer)(uintptr_t address, bool is_allocated);
     /* Called once, under a device's lock, when memory first spills to the host. */
     void (*tell_of_spill)(void);
+    void (*on_stranded)(void); /* see tm_allocator_options */
 } tm_cuda_options;
 
 /* Checks that the allocator can be installed, without installing it. Neither this nor installing
@@ -58,5 +59,11 @@ int tm_cuda_pool_uses(size_t slot, int device, tm_pool_id pool);
 
 /* Whether the bytes are a handle to shared memory that only torchmem can open. */
 bool tm_cuda_is_own_handle(const char *bytes, size_t size);
+
+/* See tm_allocator_bring_back. */
+void tm_cuda_allocator_bring_back(void);
+
+/* A copy of a vtable that is never freed, or NULL on failure. */
+void **tm_vtable_copy(void *const *vtable, size_t slot_count, tm_error *error);
 
 #endif

@@ -1,6 +1,7 @@
 /* The methods that allocate and free blocks. */
 #include "torch/cuda/history.h"
 #include "torch/cuda/internal.h"
+#include "torch/memory_seam.h"
 
 size_t tm_raw_alloc_slot, tm_raw_delete_slot;
 atomic_bool tm_has_shared, tm_should_collect_shared;
@@ -72,11 +73,23 @@ alloc_or_throw(int device, size_t size_bytes, tm_stream stream)
     return (void *)address;
 }
 
+/* Asking the CUDA runtime takes longer than the rest of a request. */
+static inline int8_t
+current_device(void)
+{
+    return tm_torch.device_count == 1 ? 0 : tm_torch.current_device();
+}
+
 static inline tm_stream
 current_stream(int8_t device)
 {
     tm_torch_stream stream = tm_torch.current_stream(device);
-    return stream.id != 0 ? tm_torch.stream_handle(&stream) : 0;
+    if (stream.id == 0)
+        return 0;
+    bool is_from_pool = stream.id % 2 == 1;
+    if (is_from_pool && TM_UNLIKELY((tm_devices_with_listed_streams >> device & 1) == 0))
+        tm_list_streams(stream);
+    return tm_torch.stream_handle(&stream);
 }
 
 static TM_NOINLINE bool
@@ -120,7 +133,7 @@ allocate(tm_torch_data_ptr *out, void *self TM_UNUSED, size_t size_bytes)
         tm_cxx_call_for_result(stock->vtable[slots.allocate], out, stock, size_bytes);
         return out;
     }
-    int8_t device = tm_torch.current_device();
+    int8_t device = current_device();
     void *address = alloc_or_throw(device, size_bytes, current_stream(device));
     *out = (tm_torch_data_ptr){address, tm_torch_free, address, {TM_TORCH_DEVICE_CUDA, device}};
     return out;
@@ -134,7 +147,7 @@ raw_alloc_with_stream(void *self TM_UNUSED, size_t size_bytes, tm_stream stream)
     if (TM_UNLIKELY(is_bypassed))
         return TM_CXX_VIRTUAL(stock, slots.raw_alloc_with_stream, void *, void *, size_t,
                               tm_stream)(stock, size_bytes, stream);
-    return alloc_or_throw(tm_torch.current_device(), size_bytes, stream);
+    return alloc_or_throw(current_device(), size_bytes, stream);
 }
 
 static void *
@@ -142,7 +155,7 @@ raw_alloc(void *self, size_t size_bytes)
 {
     if (TM_UNLIKELY(is_bypassed))
         return raw_alloc_with_stream(self, size_bytes, 0);
-    int8_t device = tm_torch.current_device();
+    int8_t device = current_device();
     return alloc_or_throw(device, size_bytes, current_stream(device));
 }
 
@@ -186,6 +199,8 @@ record_stream(void *self TM_UNUSED, const tm_torch_data_ptr *block, tm_torch_str
     tm_status status = tm_allocator_record_stream(tm_torch_core(user.device),
                                                   (uintptr_t)block->data, user, &error);
     tm_cxx_throw_unless_ok(status, &error);
+    if (block->device.index == user.device)
+        tm_cuda_seam_report_use(user.device, (uintptr_t)block->data, user.stream);
 }
 
 static void *

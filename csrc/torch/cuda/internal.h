@@ -28,10 +28,8 @@ extern const tm_method tm_lifecycle_methods[], tm_block_methods[], tm_stats_meth
  * match the headers. */
 size_t tm_vtable_slot(const tm_cuda_interface *interface, const char *signature);
 
-/* Both return a copy of a vtable that is never freed, or NULL on failure. tm_vtable_build copies
- * CUDAPluggableAllocator's and puts our methods in it. */
+/* A copy of CUDAPluggableAllocator's vtable with our methods in it, or NULL on failure. */
 void **tm_vtable_build(const tm_cuda_interface *interface, tm_error *error);
-void **tm_vtable_copy(void *const *vtable, size_t slot_count, tm_error *error);
 
 /* ---- lifecycle.c ---- */
 
@@ -82,6 +80,12 @@ bool tm_nccl_registers_every_segment(void);
  * with no lock held. */
 extern atomic_bool tm_should_check_peers;
 void tm_peers_check(void);
+
+/* ---- stream_list.c ---- */
+
+/* Call it with no lock held, when one of torch's pool streams is first seen on a device. */
+extern _Atomic(uint64_t) tm_devices_with_listed_streams;
+void tm_list_streams(tm_torch_stream pool_stream);
 
 /* ---- callouts.c ----
  * A callout is a call from the core, under a device's lock, to code that is not ours: a pool's

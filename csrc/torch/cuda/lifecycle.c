@@ -43,9 +43,11 @@ on_event(void *context TM_UNUSED, const tm_alloc_event *event)
 {
     if (event->kind == TM_ALLOC_EVENT_ALLOC || event->kind == TM_ALLOC_EVENT_FREE_REQUESTED) {
         int64_t size_bytes = (int64_t)event->size_bytes;
+        tm_request request = {
+            event->requested_bytes, event->stream, {event->pool.first, event->pool.second}};
         tm_cuda_seam_report(event->device, event->address,
                             event->kind == TM_ALLOC_EVENT_ALLOC ? size_bytes : -size_bytes,
-                            event->allocated_bytes, event->reserved_bytes);
+                            event->allocated_bytes, event->reserved_bytes, &request);
     } else if (event->kind != TM_ALLOC_EVENT_FREE_COMPLETED && event->kind != TM_ALLOC_EVENT_OOM) {
         if (event->pool.first != 0 || event->pool.second != 0)
             tm_pool_stats_note(event);
@@ -133,7 +135,8 @@ init(void *self TM_UNUSED, int device_count)
         tm_cxx_throw("torchmem's allocator serves at most %d CUDA devices", TM_MAX_DEVICES);
     if (tm_torch.core == NULL) {
         tm_torch.options.plain = tm_cuda_allocator_is_plain();
-        tm_allocator_options options = {.plain = tm_torch.options.plain};
+        tm_allocator_options options = {.plain = tm_torch.options.plain,
+                                        .on_stranded = tm_torch.options.on_stranded};
         tm_torch.core = tm_allocator_new(tm_cuda_backend(), &options);
         if (tm_torch.core == NULL)
             tm_cxx_throw("torchmem ran out of host memory");
@@ -353,4 +356,22 @@ tm_cuda_allocator_set_spill_limit(int device, size_t limit_bytes)
     lifecycle.spill_limits_bytes[device] = limit_bytes;
     if (device < tm_torch.device_count)
         tm_allocator_set_spill_limit(tm_torch.core, device, limit_bytes, NULL);
+}
+
+static void
+finish_callouts(void *unused TM_UNUSED)
+{
+    tm_callouts_finish_or_throw();
+}
+
+/* The program did not ask for this, so it is told of no failure. The blocks just stay. */
+void
+tm_cuda_allocator_bring_back(void)
+{
+    if (tm_torch.device_count == 0 || tm_is_in_callout())
+        return;
+    tm_allocator_bring_back(tm_torch.core, NULL);
+    tm_cxx_exception *exception = tm_cxx_try(finish_callouts, NULL);
+    if (exception != NULL)
+        tm_cxx_discard(exception);
 }

@@ -3,6 +3,7 @@
 #include "backend/cuda/driver.h"
 #include "torch/cuda/history.h"
 #include "torch/cuda/internal.h"
+#include "torch/memory_seam.h"
 
 /* 0 before torch 2.13, which does not say whether a pool's scope is a capture. */
 static size_t mark_capture_slot;
@@ -252,6 +253,7 @@ empty_cache(void *self TM_UNUSED, tm_pool_id pool)
             tm_allocator_empty_pool(tm_torch.core, device, pool, NULL);
     } else if (core != NULL) {
         status = tm_allocator_empty_cache(core, &error);
+        tm_cuda_seam_report_emptying();
     }
     tm_history_end(stack);
     finish(status, &error);

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from torchmem._allocator import spills
 from torchmem._allocator.headers import Interface, find_headers, read_interface
-from torchmem._base.errors import UnsupportedError, warn_harmlessly
+from torchmem._base.errors import UnsupportedError
 from torchmem._core import cuda_allocator
 
 _WORDS_FOR_ON = ("1", "y", "yes", "t", "true", "on")
@@ -58,16 +59,7 @@ def _wants_plain(plain: bool) -> bool:
 def check_spilling(plain: bool) -> None:
     if _wants_plain(plain) or cuda_allocator.is_plain():
         raise UnsupportedError("spilling needs virtual memory, so it cannot go with plain mode")
-    if not cuda_allocator.can_spill():
-        raise UnsupportedError("spilling needs an NVIDIA driver for CUDA 12.2 or later")
-
-
-def warn_of_spill() -> None:
-    """The C core calls this once, on the main thread."""
-    warn_harmlessly(
-        "a GPU is full, so some tensors are in host memory, and steps that use them are slower",
-        stacklevel=2,
-    )
+    spills.check_driver()
 
 
 def install(plain: bool) -> None:

@@ -23,8 +23,6 @@ class Log:
         """The number that one of the process's modules has in this log's traces."""
     def bound_symbols(self) -> None:
         """Limits the memory that new labels and stacks may take while this log is recording."""
-    def want_requests(self) -> None:
-        """Also records the sizes that were requested, where the allocator rounded them."""
     def frames(self) -> list[tuple[str, int, str]]:
         """Every frame of the stacks that the log has used so far."""
     def stop(self, program_failed: bool = False, /) -> str | None:

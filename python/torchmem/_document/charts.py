@@ -26,6 +26,7 @@ _SERIES = (
     *(COLORS[name] for name in ("optimizer_state", "buffer", "workspace")),
     *("#d77fc4", "#9db53f", "#3bb8cf", "#c9622b", "#6470a8"),
 )
+_SPILLED = "#b3261e"
 _PHASE_COLORS = dict(zip(PHASES, ("#8b95a355", "#8b95a3aa", "#8b95a3"), strict=True))
 WIDTH_PIXELS = 760
 _MOST_PNG_BYTES = 60_000
@@ -154,6 +155,11 @@ def memory_over_time(timeline: Timeline) -> Picture:
         if any(kept > used for kept, used in zip(reserved, live, strict=True)):
             axes.step(steps, [*reserved, reserved[-1]], "--", where="post", color=INK, lw=1)
             legend["reserved (dashed)"] = INK
+        if any(0 < kept < used for kept, used in zip(reserved, live, strict=True)):
+            floor = [min(kept or used, used) for kept, used in zip(reserved, live, strict=True)]
+            edges = [*floor, floor[-1]], [*live, live[-1]]
+            axes.fill_between(steps, *edges, step="post", color=_SPILLED, linewidth=0)
+            legend["spilled to the host"] = _SPILLED
         peak = max(live)
         axes.plot([positions[live.index(peak)] + 0.5], [peak], marker=7, color=INK, clip_on=False)
         legend |= _draw_phases(axes, timeline)

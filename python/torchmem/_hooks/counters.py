@@ -259,6 +259,22 @@ def get_memory_info(device: Device = None) -> tuple[int, int]:
     return free, total
 
 
+def gpu_room_bytes(device: str) -> int | None:
+    """How far the tensors' peak is from the most that the allocator could hold."""
+    if not device.startswith("cuda") or not torch.cuda.is_initialized():
+        return None
+    index = torch.device(device).index
+    try:
+        if torch.cuda.is_current_stream_capturing():
+            return None
+        free, total = torch.cuda.mem_get_info(index)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(index))
+        most = min(free + memory_reserved(device), allowed, cuda_allocator.limit(index))
+        return max(most - max_memory_allocated(device), 0)
+    except RuntimeError:  # CUDA has failed, or this allocator keeps no statistics.
+        return None
+
+
 @uncompiled
 def empty_cache() -> None:
     """Returns unused cached memory to the system, on every device."""

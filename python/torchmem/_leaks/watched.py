@@ -1,9 +1,11 @@
 """A recording of the whole job: it also samples the host and the heap, and judges growth."""
 
 import contextlib
+import dataclasses
 import json
 from collections.abc import Callable
 
+from torchmem._hooks.counters import gpu_room_bytes
 from torchmem._leaks.monitor import GrowthMonitor
 from torchmem._trace.recording import Recording
 from torchmem._trace.trace import Trace
@@ -24,6 +26,9 @@ class WatchedRecording:
         self.growth_bytes_per_step: int | float = 0  # by the latest verdict
 
     def _keep(self, growth: Growth) -> None:
+        rooms = {each: gpu_room_bytes(each) for each in {site.device for site in growth.sites}}
+        sites = [dataclasses.replace(site, room_bytes=rooms[site.device]) for site in growth.sites]
+        growth = dataclasses.replace(growth, sites=sites)
         self.recording._log.set_growth(json.dumps(growth.to_dict()).encode())
         self.growth_bytes_per_step = growth.bytes_per_step
         self._on_verdict(growth)

@@ -24,7 +24,7 @@ def _keys(device: int) -> tuple[str, ...]:
 def read(gauge: Gauge, recording: watched.WatchedRecording) -> dict[str, int | float]:
     found: dict[str, int | float] = {}
     for device, live, reserved, peak in gauge.take_categories():
-        found.update(zip(_keys(device), (live, max(reserved, live), sum(peak), *peak), strict=True))
+        found.update(zip(_keys(device), (live, reserved or live, sum(peak), *peak), strict=True))
     if (resident := host.resident_bytes()) is not None:
         found["host_resident_bytes"] = resident[0]
     found["growth_bytes_per_step"] = recording.growth_bytes_per_step

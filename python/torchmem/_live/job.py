@@ -69,9 +69,14 @@ class LiveJob:
         return job_growth.joined(none, verdicts)
 
     @property
-    def seconds_to_limit(self) -> float | None:
-        hosts = (source.data.job[0] for source in self.roots if source.data is not None)
-        waits = [host.seconds_to_limit for host in hosts if host and host.seconds_to_limit]
+    def first_to_fill(self) -> tuple[float, str] | None:
+        """In how many seconds memory runs out at the present rate, and where."""
+        waits = []
+        for host, growth in (source.data.job for source in self.roots if source.data is not None):
+            if host is not None and host.seconds_to_limit:
+                waits.append((host.seconds_to_limit, "the host"))
+            on_gpus = job_growth.seconds_to_gpu_limits(growth) if growth is not None else {}
+            waits += [(wait, device) for device, wait in on_gpus.items()]
         return min(waits, default=None)
 
     def processes(self) -> list[dict[str, Any]]:
@@ -101,12 +106,12 @@ class LiveJob:
         ]
 
     def to_dict(self) -> dict[str, Any]:
-        growth = self.growth
+        growth, first = self.growth, self.first_to_fill
         return {
             "running": bool(self.is_running),
             "devices": self.devices(self.roots),
             "children": self.devices(self.children),
             "processes": self.processes(),
             "growth": growth and growth.to_dict(),
-            "seconds_to_limit": self.seconds_to_limit,
+            "seconds_to_limit": first and first[0],
         }

@@ -37,8 +37,8 @@ def _verdict(job: LiveJob) -> Iterator[str]:
     if (growth := job.growth) is None:
         return
     yield growth.finding()
-    if wait := job.seconds_to_limit:
-        yield f"At that rate, the host runs out of memory in {format_duration(wait)}."
+    if first := job.first_to_fill:
+        yield f"At that rate, {first[1]} runs out of memory in {format_duration(first[0])}."
     for site in growth.sites[:1]:
         yield site._title().removesuffix(":")
         if site.holder:

@@ -51,6 +51,7 @@ class ReplayResult(Displayed):
     other_devices: tuple[str, ...] = ()
     events: int
     streams: int
+    pools: int  # private ones
     peak_requested: int
     peak_reserved: int
     peak_spilled: int
@@ -133,9 +134,8 @@ class ReplayResult(Displayed):
         yield from self.omissions
         if self.streams > 1:
             yield (
-                f"The job uses {self.streams} streams, and each keeps its own free memory until "
-                "the device runs out. The file does not say when their work finished, so a live "
-                "run may reserve more."
+                f"The job uses {self.streams} streams, which share only the memory that the GPU "
+                "has finished with. The file does not say when that was, so a live run may differ."
             )
         if self.other_devices:
             yield f"The file also covers {', '.join(self.other_devices)}: choose with --device."

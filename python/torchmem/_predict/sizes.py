@@ -247,7 +247,6 @@ def predict(
     if not _FEWEST_SIZES <= len(ordered) <= _MOST_SIZES:
         raise ValueError(f"predict needs from 3 to 16 different sizes, not {len(ordered)}")
     recording, runs = Recording((), None, stacks=True), {}
-    recording._log.want_requests()
     with recording as trace:
         for size in ordered:
             # Both calls are on one line, so that what the warm-up leaves has the same stacks.

@@ -1,7 +1,7 @@
 """Joins the verdicts of a job's processes into one. The job is steady only if all of them are."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from torchmem._base.sizes import format_size
 from torchmem._trace.host import Host, ProcessGroup
@@ -79,13 +79,29 @@ def of_job(own: Growth, host: Host | None) -> Growth:
     return joined(own, [(one.name, _of_group(one, host.times)) for one in groups if host])
 
 
-def seconds_to_limit(growth: Growth, host: Host) -> float | None:
-    """How long the host's free memory lasts. A bounded container counts if it would not fit."""
+def _seconds_to_fill(growth: Growth, sites: Iterable[GrowthSite], room_bytes: int) -> float | None:
+    """A bounded container counts if it would not fit."""
     steps_a_second = growth.steps / growth.seconds if growth.seconds > 0 else 0
     rate = sum(
         site.bytes_per_step * (steps_a_second if site.per == "step" else 1)
-        for site in growth.sites
-        if site.device == "cpu" and site.memory != "copied pages"
-        if site.limit is None or site.limit.bytes - site.bytes > host.available_bytes
+        for site in sites
+        if site.limit is None or site.limit.bytes - site.bytes > room_bytes
     )
-    return host.available_bytes / rate if rate >= 1 else None
+    return room_bytes / rate if rate >= 1 else None
+
+
+def seconds_to_limit(growth: Growth, host: Host) -> float | None:
+    """How long the host's free memory lasts."""
+    sites = [one for one in growth.sites if one.device == "cpu" and one.memory != "copied pages"]
+    return _seconds_to_fill(growth, sites, host.available_bytes)
+
+
+def seconds_to_gpu_limits(growth: Growth) -> dict[str, float]:
+    """How long the free memory lasts on each GPU where something grows."""
+    waits = {}
+    for device in {site.device for site in growth.sites if site.room_bytes is not None}:
+        sites = [site for site in growth.sites if site.device == device]
+        room_bytes = min(site.room_bytes for site in sites if site.room_bytes is not None)
+        if (wait := _seconds_to_fill(growth, sites, room_bytes)) is not None:
+            waits[device] = wait
+    return waits

@@ -38,8 +38,10 @@ class Peak(Displayed):
         self.device = device_name(device.device)
         self.start_bytes = device.start_bytes
         self.end_bytes = device.end_bytes
-        self.reserved_bytes = max(reserved_bytes, self.bytes)
-        self.max_reserved_bytes = max(device.peak_reserved_bytes, self.bytes)
+        # Only an allocator that spills has less reserved than is alive. Others may not say at all.
+        self.spilled_bytes = max(self.bytes - reserved_bytes, 0) if reserved_bytes else 0
+        self.reserved_bytes = reserved_bytes or self.bytes
+        self.max_reserved_bytes = max(device.peak_reserved_bytes, self.reserved_bytes)
         self._cause = None if cause is None else Allocation(data, cause)
         self.op: OpName | None = self._cause.op if self._cause else None
         self.module = self._cause.module if self._cause else None
@@ -103,7 +105,8 @@ class Peak(Displayed):
     def to_dict(self) -> dict[str, Any]:
         fields = (
             *("device", "bytes", "start_bytes", "end_bytes", "reserved_bytes"),
-            *("max_reserved_bytes", "count", "time", "op", "module", "line", "phase", "label"),
+            *("max_reserved_bytes", "spilled_bytes", "count", "time"),
+            *("op", "module", "line", "phase", "label"),
         )
         groups = {
             f"by_{grouping}": [dataclasses.asdict(group) for group in self.by(grouping)]

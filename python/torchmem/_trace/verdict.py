@@ -77,6 +77,7 @@ class GrowthSite:
     suspects: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     keeping_line: int | None = None  # where the holder gains it, in the same file
     limit: Limit | None = None
+    room_bytes: int | None = None  # how much higher a GPU's peak could go
     advice: str = ""
     held_by: list[str] = dataclasses.field(default_factory=list)  # the report's lines on holders
     remarks: list[str] = dataclasses.field(default_factory=list)

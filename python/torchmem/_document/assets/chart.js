@@ -141,6 +141,7 @@ class Chart {
     byId("legend").replaceChildren(
       ...this.#layers.layers.map(({ name, color }) => legendEntry(name, color)),
       ...(view.hasReserved ? [legendEntry("reserved", "var(--faint)", "dashed")] : []),
+      ...(view.hasSpilled ? [legendEntry("spilled to the host", "var(--alarm)")] : []),
       ...(rival ? [legendEntry(rival.label, "var(--alarm)", "dotted")] : []),
       element("span", { className: "gap" }),
       ...phases.map((phase) => legendEntry(PAGE.phases[phase], PHASE_COLORS[phase], "strip")),
@@ -203,6 +204,11 @@ class Chart {
     const lines = [this.#line(view, moments, (moment) => view.moments.live_bytes[moment], { name: "alive" })];
     if (view.hasReserved) {
       lines.push(this.#line(view, moments, (moment) => view.moments.reserved_bytes[moment], { name: "reserved" }));
+    }
+    if (view.hasSpilled) {
+      const { live_bytes: live, reserved_bytes: reserved } = view.moments;
+      const floor = this.#line(view, moments, (moment) => Math.min(reserved[moment] || Infinity, live[moment])).y;
+      lines.unshift({ ...lines[0], floor, fill: "var(--alarm)" });
     }
     if (rival) {
       const shown = visibleMoments(rival, this.#xs(rival), this.#range, this.#plot.width);

@@ -87,12 +87,13 @@ class Plot {
     return shape("path", { class: kind, d: `M${this.#x(value)} ${MARGIN.top}v${this.#height}` });
   }
 
-  /** Each level holds until the next. A line with a `fill` is filled down to the axis. */
-  #line({ name, x, y, fill }) {
+  /** Each level holds until the next. A line with a `fill` is filled down to its `floor`, or the axis. */
+  #line({ name, x, y, fill, floor }) {
     if (!x.length) return "";
-    const steps = x.map((value, at) => `H${this.#x(value)}V${this.#y(y[at])}`).join("");
-    const start = `M${this.#x(x[0])} ${this.#y(fill ? 0 : y[0])}`;
-    return shape("path", fill ? { d: `${start}${steps}V${this.#y(0)}Z`, fill } : { d: start + steps, class: name });
+    const through = (levels) => x.map((value, at) => `H${this.#x(value)}V${this.#y(levels[at])}`).join("");
+    const area = (levels) => `M${this.#x(x[0])} ${this.#y(0)}${through(levels)}V${this.#y(0)}Z`;
+    if (!fill) return shape("path", { d: `M${this.#x(x[0])} ${this.#y(y[0])}${through(y)}`, class: name });
+    return shape("path", { d: area(y) + (floor ? area(floor) : ""), fill, "fill-rule": "evenodd" });
   }
 
   #strip({ color, spans }) {

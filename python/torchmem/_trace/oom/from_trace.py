@@ -114,6 +114,5 @@ def find_in_trace(data: TraceData) -> OutOfMemory | None:
         _find_alive=lambda: Peak(data, DeviceSummary(failure.device, 0, 0, 0, 0, failure.event, 0)),
         _feed=lambda engine: engine.feed(data.core, failure.event),
         _is_partial=bool(data.earlier),
-        _unreplayed_bytes=(figures.pending or 0) + (figures.pool_idle or 0),
         _message=message if fatal else "",
     )

@@ -1,5 +1,6 @@
 """A failed request in words: the finding, the evidence, and what to try."""
 
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ from torchmem._trace.oom.figures import USUAL_OUTSIDE_BYTES, Diagnosis, Flag
 if TYPE_CHECKING:
     from torchmem._trace.oom.result import OutOfMemory
 
+_WORTH_SPILLING = 0.25  # of the device. A step that is further over takes many times as long.
 _WORTH_ADVICE = 0.05  # the share of the capacity above which other waste also gets advice
 _MANY_BLOCKS = 10
 
@@ -197,6 +199,20 @@ def _tensor_advice(failure: "OutOfMemory") -> Iterator[str]:
             )
 
 
+def _spill_advice(failure: "OutOfMemory", capacity: int) -> Iterator[str]:
+    if failure.device == "cpu" or Flag.CAPTURING in failure._flags or not failure.missing_bytes:
+        return
+    spilled = (failure._figures.allocated or 0) - (failure._figures.reserved or capacity)
+    overflow = failure.missing_bytes + max(spilled, 0)
+    if overflow > _WORTH_SPILLING * capacity:
+        return
+    allowance = math.ceil(2 * overflow / 2**30)
+    yield (
+        f"With {format_size(overflow)} on the host, this request would have been served. "
+        f'If such steps are rare, let them run slowly: torchmem.install(spill="{allowance} GiB").'
+    )
+
+
 def advice(failure: "OutOfMemory") -> Iterator[str]:
     diagnosis, cause = failure._diagnosis, failure.cause
     capacity = diagnosis.capacity or diagnosis.reserved
@@ -219,6 +235,8 @@ def advice(failure: "OutOfMemory") -> Iterator[str]:
         yield from _waste_advice(failure, cause)
     if cause == "live_tensors" or (cause != "request" and diagnosis.allocated >= capacity / 2):
         yield from _tensor_advice(failure)
+    if cause == "live_tensors":
+        yield from _spill_advice(failure, capacity)
     if cause in ("request", "unknown"):
         return
     for use in ("fragmentation", "streams", "graph_pools"):

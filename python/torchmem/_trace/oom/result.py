@@ -43,7 +43,6 @@ class OutOfMemory(Displayed):
     _find_alive: Callable[[], Alive]
     _feed: Callable[[Replay], None]  # feeds a replay the events before the failure
     _is_partial: bool  # some of those events are missing
-    _unreplayed_bytes: int = 0  # bytes held for streams and pools, which the events do not show
     _message: str = ""
 
     @cached_property
@@ -92,21 +91,22 @@ class OutOfMemory(Displayed):
             return None
         capacity = self._diagnosis.capacity or 0
         try:
-            reserved = self._replay(None)
-            if reserved is not None and reserved > capacity:  # A limit makes it pack more tightly.
-                return self._replay(max(0, capacity - self._unreplayed_bytes)) or reserved
+            result = self._replay(None)
+            # Some files do not show the streams or the pools that were holding memory.
+            unseen = (self._figures.pending or 0) * (result["streams"] == 1)
+            unseen += (self._figures.pool_idle or 0) * (result["pools"] == 0)
+            if result["peak_reserved"] + unseen > capacity:  # A limit makes it pack more tightly.
+                tight = self._replay(max(0, capacity - unseen))
+                result = result if tight["failed_requests"] else tight
         except TorchmemError:  # The history is too large to replay.
             return None
-        return reserved
+        return None if result["failed_requests"] else result["peak_reserved"] + unseen
 
-    def _replay(self, limit_bytes: int | None) -> int | None:
+    def _replay(self, limit_bytes: int | None) -> dict[str, int]:
         engine = Replay(parse_device(self.device) or 0, limit_bytes)
         self._feed(engine)
         engine.feed_request(self.requested_bytes)
-        result = engine.result()
-        return (
-            None if result["failed_requests"] else result["peak_reserved"] + self._unreplayed_bytes
-        )
+        return engine.result()
 
     def by(self, grouping: str) -> list[Group]:
         """Groups what was alive, as `Peak.by` does."""
