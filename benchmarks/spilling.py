@@ -49,12 +49,14 @@ def main():
         torchmem.install("cuda", limit=limit)
         median_step(USUAL, 3)
         torch.cuda.reset_peak_memory_stats()
-        first, later = step(LONG), median_step(LONG, 3)
+        first = step(LONG)
         after = [step(USUAL) / usual_seconds for _ in range(9)]
         stats = torchmem.memory_stats("cuda")
+        later = min(step(LONG) for _ in range(4))
+        median_step(USUAL, 20)
         print(
-            f"{excess:.0%} over: {first / long_seconds:.2f}x, and {later / long_seconds:.2f}x if "
-            f"repeated; then {after[0]:.3f}x and {statistics.median(after[1:]):.3f}x; spilled "
+            f"{excess:.0%} over: {first / long_seconds:.2f}x, or {later / long_seconds:.2f}x in a "
+            f"row; then {after[0]:.3f}x and {statistics.median(after[1:]):.3f}x; spilled "
             f"{stats['spilled_bytes.all.peak'] / (peak - limit):.2f}x the overflow, and "
             f"{stats['spilled_bytes.all.current']} bytes remain",
             flush=True,

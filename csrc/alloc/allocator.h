@@ -232,9 +232,11 @@ void tm_allocator_get_limits(tm_allocator *self, int device, size_t *limit_bytes
 tm_status tm_allocator_set_spill_limit(tm_allocator *self, int device, size_t limit_bytes,
                                        tm_error *error);
 
-/* Moves live blocks from host pages to the device, if it has room for them all. Their addresses stay, but
- * are unmapped for a moment, so no other thread may queue work on them during the call. It waits for
- * the device. A block that is pinned or was given to record_stream stays where it is. */
+/* Moves live blocks from host pages to the device, if it has room for them all. Their addresses
+ * stay, but are unmapped for a moment, so no other thread may queue work on them during the call.
+ * It waits for the device. A block that is pinned or was given to record_stream stays where it is,
+ * as do those of a device with peers. TM_INVALID_STATE means that a live block was left unmapped.
+ */
 tm_status tm_allocator_bring_back(tm_allocator *self, tm_error *error);
 
 /* Lets idle pages move between these streams, and those that were listed before. The list must have

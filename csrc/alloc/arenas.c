@@ -13,7 +13,8 @@ needs_plain(const tm_device *device, const tm_pool *pool)
 }
 
 tm_arena *
-tm_arena_find(const tm_device *device, const tm_pool *pool, tm_stream stream, int size_class, bool is_for_spills)
+tm_arena_find(const tm_device *device, const tm_pool *pool, tm_stream stream, int size_class,
+              bool is_for_spills)
 {
     for (tm_arena *arena = pool->arenas; arena != NULL; arena = arena->next)
         if (arena->stream == stream && arena->size_class == size_class &&
@@ -97,6 +98,19 @@ reserve_addresses(tm_device *device, tm_range *range, size_t size_bytes, tm_erro
     }
 }
 
+/* Other threads may go on while an arena gets its first range, since no window can point into it.
+ * They might use up the spare records, so we hold one back. */
+static tm_status
+reserve_first_addresses(tm_device *device, tm_range *range, size_t size_bytes, tm_error *error)
+{
+    tm_block *spare = tm_blocks_take_spare(device);
+    tm_lock_release(&device->lock);
+    tm_status status = reserve_addresses(device, range, size_bytes, error);
+    tm_lock_acquire(&device->lock);
+    tm_blocks_give_spare(device, spare);
+    return status;
+}
+
 tm_status
 tm_arena_add_range(tm_device *device, tm_arena *arena, size_t size_bytes, tm_block **out,
                    tm_error *error)
@@ -107,7 +121,9 @@ tm_arena_add_range(tm_device *device, tm_arena *arena, size_t size_bytes, tm_blo
         return tm_fail_no_memory(error);
     range->arena = arena;
     tm_status status = arena->is_plain ? allocate_segment(device, range, size_bytes, error)
-                                       : reserve_addresses(device, range, size_bytes, error);
+                       : arena->ranges == NULL
+                           ? reserve_first_addresses(device, range, size_bytes, error)
+                           : reserve_addresses(device, range, size_bytes, error);
     if (status != TM_OK) {
         free(range);
         return status;
@@ -186,6 +202,7 @@ prune_pool(tm_device *device, tm_pool *pool)
         }
         *link = arena->next;
         tm_aliases_expire(device, arena);
+        tm_lending_detach(device, arena);
         free(arena);
     }
 }

@@ -32,12 +32,17 @@ allowance(const miss *self)
     if (self->arena->is_for_spills)
         return 0;
     size_t goal_bytes = tm_slack_goal_bytes(device, self->size_bytes);
-    size_t room_bytes = tm_device_room(device);
-    /* If temporary moves have not brought a loop to a steady state, give it new pages. */
-    if (self->history != NULL && self->window.missing_bytes > 0 && device->backend->remap == NULL &&
-        ++self->history->driver_misses > MAX_DRIVER_MISSES)
-        return room_bytes;
-    return TM_MIN(room_bytes, goal_bytes - TM_MIN(goal_bytes, tm_reserved_bytes(device)));
+    goal_bytes -= TM_MIN(goal_bytes, tm_reserved_bytes(device));
+    return TM_MIN(tm_device_room(device), goal_bytes);
+}
+
+/* If temporary moves have not brought a loop to a steady state, it gets new pages. */
+static bool
+never_settles(const miss *self)
+{
+    return self->history != NULL && self->window.missing_bytes > 0 &&
+           self->device->backend->remap == NULL &&
+           ++self->history->driver_misses > MAX_DRIVER_MISSES;
 }
 
 tm_status
@@ -69,7 +74,9 @@ find_window(miss *self, tm_error *error)
     if (self->was_blocked && self->window.missing_bytes > 0 && !tm_is_capturing(device) &&
         tm_aliases_poll(device, arena))
         self->window = tm_window_choose(device, arena, self->size_bytes, &self->was_blocked);
-    return self->window.first != NULL ? TM_OK : tm_arena_fresh_window(device, arena, self->size_bytes, &self->window, error);
+    return self->window.first != NULL
+               ? TM_OK
+               : tm_arena_fresh_window(device, arena, self->size_bytes, &self->window, error);
 }
 
 static bool
@@ -155,7 +162,8 @@ find_source(const tm_page *page)
                           page->home->address);
 }
 
-/* Sets aside the free memory that the plan counts on: the window's, and the pages that will move. */
+/* Sets aside the free memory that the plan counts on: the window's, and the pages that will move.
+ */
 static bool
 set_aside(miss *self)
 {
@@ -298,7 +306,11 @@ tm_grow(tm_device *device, tm_arena *arena, size_t size_bytes, tm_block **hole, 
     device->is_in_loop = false;
     if (!arena->is_for_spills) /* Its pages are released too soon for a loop to settle. */
         self.history = tm_loop_note_miss(device, arena, size_bytes);
-    tm_status status = find_window(&self, error);
+    tm_block *gap;
+    tm_status status =
+        arena->ranges == NULL ? tm_arena_add_range(device, arena, size_bytes, &gap, error) : TM_OK;
+    if (status == TM_OK)
+        status = find_window(&self, error);
     if (status != TM_OK)
         return status;
     int64_t moves = device->stats.page_moves;
@@ -308,6 +320,8 @@ tm_grow(tm_device *device, tm_arena *arena, size_t size_bytes, tm_block **hole, 
         if ((status = find_window(&self, error)) != TM_OK)
             return status;
     }
+    if (never_settles(&self))
+        self.allowance_bytes = tm_device_room(device);
     status = plan_and_carry_out(&self, hole, error);
     /* Other processes share the device, so it may have less free memory than we assumed. Try again,
      * with idle pages wherever possible. */

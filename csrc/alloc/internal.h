@@ -31,6 +31,12 @@ tm_is_capturing(const tm_device *device)
 }
 
 static inline bool
+tm_has_peers(const tm_device *device)
+{
+    return device->accessors != (uint64_t)1 << device->index;
+}
+
+static inline bool
 tm_is_private(const tm_pool *pool)
 {
     return (pool->id.first | pool->id.second) != 0;
@@ -69,10 +75,11 @@ tm_range *tm_pool_find_range(const tm_pool *pool, uintptr_t address);
 tm_arena *tm_arena_find(const tm_device *device, const tm_pool *pool, tm_stream stream,
                         int size_class, bool is_for_spills);
 /* Finds or creates the arena. NULL when host memory runs out. */
-tm_arena *tm_arena_get(tm_device *device, tm_pool *pool, tm_stream stream, int size_class, bool is_for_spills);
+tm_arena *tm_arena_get(tm_device *device, tm_pool *pool, tm_stream stream, int size_class,
+                       bool is_for_spills);
 
 /* Adds a range of at least this size. *out is its one block: a gap, or in a plain arena a free
- * block. */
+ * block. A virtual arena's first range releases device->lock for a while. */
 tm_status tm_arena_add_range(tm_device *device, tm_arena *arena, size_t size_bytes, tm_block **out,
                              tm_error *error);
 /* Releases every range that has no mappings and, if `may_free_plain`, every plain range that is
@@ -149,6 +156,7 @@ tm_event_is_done(tm_backend *backend, int index, tm_backend_event event)
 /* ---- lending.c ---- */
 
 void tm_lending_attach(const tm_device *device, tm_arena *arena);
+void tm_lending_detach(tm_device *device, const tm_arena *arena);
 void tm_lending_free_all(tm_device *device);
 /* For an arena with a timeline. While pages are timed, the hit path must not be used. */
 void tm_lending_note_request(tm_device *device, const tm_arena *arena);
@@ -221,7 +229,8 @@ enum {
 /* The idle pages that could move to an arena now. */
 typedef struct {
     tm_page *by_granules[TM_MAX_PAGE_GRANULES + 1]; /* a list for each size, best page first */
-    /* Other streams' idle pages that are not yet known to be safe, and the earliest of their frees. */
+    size_t foreign_bytes;                           /* other streams' idle pages */
+    /* Those of them that are not yet known to be safe, and the earliest of their frees. */
     size_t withheld_bytes;
     uint64_t oldest_withheld;
 } tm_idle_pages;
@@ -314,8 +323,8 @@ bool tm_spill_count_request(tm_device *device);
 tm_status tm_arena_fresh_window(tm_device *device, tm_arena *arena, size_t size_bytes,
                                 tm_window *out, tm_error *error);
 
-/* Handles a miss in a virtual arena. It may release device->lock for a while. On success the request fits at *address, in the free block
- * *hole. */
+/* Handles a miss in a virtual arena. It may release device->lock for a while. On success the
+ * request fits at *address, in the free block *hole. */
 tm_status tm_grow(tm_device *device, tm_arena *arena, size_t size_bytes, tm_block **hole,
                   uintptr_t *address, tm_error *error);
 

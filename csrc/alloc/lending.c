@@ -6,19 +6,21 @@
  * when every stream that torch can launch on has finished the work that it had when the page was
  * freed. Nothing here waits: we learn of progress from events, and from finding a stream idle.
  *
- * Time is device->clock. Streams' records need only the page lock. */
+ * Time is device->clock. A request here takes two ticks of it, or three if it asks the other
+ * streams. Streams' records need only the page lock. */
 #include "alloc/internal.h"
 
 enum {
-    /* Frees are timed page by page until one stream has made this many requests in a row. */
-    LONE_REQUESTS = 16384,
-    /* A kernel on a freed pointer has been launched by the stream's next request, or after this
-     * many on other streams. */
-    LATE_LAUNCH_REQUESTS = 64,
-    /* A mark costs a few microseconds, so a stream gets one only after this many requests, and once
-     * this share of the reserved bytes has been freed. */
-    REQUESTS_PER_MARK = 8,
+    /* Frees are timed page by page until one stream has been alone for this long. */
+    LONE_TICKS = 32768,
+    /* A kernel on a freed pointer has been launched by the stream's next request, or this long
+     * after the free, which is at least 64 requests. */
+    LATE_LAUNCH_TICKS = 192,
+    /* A mark costs a few microseconds, so a stream gets one only after this long, and once this
+     * share of the reserved bytes has been freed. */
+    TICKS_PER_MARK = 8,
     FREED_SHARE_PER_MARK = 16,
+    MAX_FORMER_STREAMS = 256,
 };
 
 static tm_timeline *
@@ -51,6 +53,19 @@ tm_lending_attach(const tm_device *device, tm_arena *arena)
 }
 
 void
+tm_lending_detach(tm_device *device, const tm_arena *arena)
+{
+    tm_lending *lending = &device->lending;
+    if (arena->timeline != NULL)
+        return;
+    for (size_t index = 0; index < lending->former_streams.count; index++)
+        if (lending->former_streams.items[index] == arena->stream)
+            return;
+    lending->lacks_a_stream |= lending->former_streams.count == MAX_FORMER_STREAMS ||
+                               !TM_VEC_PUSH(&lending->former_streams, arena->stream);
+}
+
+void
 tm_allocator_list_streams(tm_allocator *self, int index, const tm_stream *streams, size_t count)
 {
     tm_device *device = tm_device_lock(self, index, NULL);
@@ -75,6 +90,7 @@ tm_lending_free_all(tm_device *device)
         free(timeline);
     }
     TM_VEC_FREE(&device->lending.timelines);
+    TM_VEC_FREE(&device->lending.former_streams);
 }
 
 /* What the stream will have got past, once it has done the work that it has now. */
@@ -83,7 +99,7 @@ progress_at(const tm_timeline *timeline, uint64_t now)
 {
     return (tm_progress){
         .any = now,
-        .own = TM_MAX(timeline->last_request, now - TM_MIN(now, LATE_LAUNCH_REQUESTS)),
+        .own = TM_MAX(timeline->last_request, now - TM_MIN(now, LATE_LAUNCH_TICKS)),
     };
 }
 
@@ -141,10 +157,10 @@ tm_lending_note_request(tm_device *device, const tm_arena *arena)
         device->recent_arenas[0] = device->recent_arenas[1] = NULL; /* A hit is not noted. */
     }
     lending->last_requester = timeline;
-    if (now - lending->switched_at > LONE_REQUESTS)
+    if (now - lending->switched_at > LONE_TICKS)
         lending->times_pages = false;
     bool is_due = timeline->marked_at < lending->timed_since ||
-                  (now - timeline->marked_at >= REQUESTS_PER_MARK &&
+                  (now - timeline->marked_at >= TICKS_PER_MARK &&
                    lending->freed_bytes - timeline->freed_bytes_at_mark >=
                        tm_reserved_bytes(device) / FREED_SHARE_PER_MARK);
     if (lending->times_pages && is_due && may_touch_streams(device)) {
@@ -181,11 +197,14 @@ knows_every_stream(tm_device *device)
     TM_EACH_ARENA (device, arena)
         if (arena->timeline == NULL)
             return false;
+    for (size_t index = 0; index < device->lending.former_streams.count; index++)
+        if (find_timeline(device, device->lending.former_streams.items[index]) == NULL)
+            return false;
     for (const tm_use_queue *queue = device->queues; queue != NULL; queue = queue->next)
         if (queue->user.device == device->index &&
             find_timeline(device, queue->user.stream) == NULL)
             return false;
-    return !device->lending.lacks_a_stream && device->accessors == (uint64_t)1 << device->index;
+    return !device->lending.lacks_a_stream && !tm_has_peers(device);
 }
 
 static void
@@ -197,7 +216,7 @@ catch_up(const tm_device *device, tm_timeline *timeline, uint64_t now)
         return;
     }
     poll_marks(device, timeline);
-    if (now - timeline->marked_at >= REQUESTS_PER_MARK)
+    if (now - timeline->marked_at >= TICKS_PER_MARK)
         add_mark(device, timeline, now);
 }
 

@@ -40,13 +40,16 @@ may_take(const tm_device *device, const tm_arena *taker, const tm_page *page)
 }
 
 static void
-scan_block(tm_device *device, const tm_arena *taker, tm_block *block, tm_idle_pages *idle_pages, tm_page **last)
+scan_block(tm_device *device, const tm_arena *taker, tm_block *block, tm_idle_pages *idle_pages,
+           tm_page **last)
 {
     tm_block *anchor = block;
     for (tm_page *page = tm_page_first_idle(device, block, block->address); page != NULL;
          page = tm_page_first_idle(device, block, tm_mapping_end(page->home))) {
         if (page->is_pinned)
             continue;
+        if (block->arena->stream != taker->stream)
+            idle_pages->foreign_bytes += page->size_bytes;
         if (!may_take(device, taker, page)) {
             idle_pages->withheld_bytes += page->size_bytes;
             idle_pages->oldest_withheld =
@@ -251,6 +254,11 @@ enum {
     PAGES_PER_BLOCK = 16,
     MAX_LARGE_PAGES = 768,
     MAX_SMALL_PAGES = 2048,
+    /* Once other streams have this share of the memory idle, pages are likely to go back and forth.
+     * Fewer moves then matter more than waste, so pages may have this many granules. */
+    FOREIGN_SHARE = 16,
+    TRAVELLING_PAGE_GRANULES = 16,
+    MIN_TRAVELLING_PAGES = 32,
 };
 
 /* Sizes are in granules here. */
@@ -363,6 +371,9 @@ size_new_pages(planner *self)
     size_t block_count = (size_t)device->usage[1].active.count;
     size_t page_count = TM_MIN(MIN_LARGE_PAGES + PAGES_PER_BLOCK * block_count, MAX_LARGE_PAGES);
     self->max_page_size = TM_MAX(1, TM_MIN(scale / page_count, TM_MAX_PAGE_GRANULES));
+    if (granules_in(device, self->idle_pages.foreign_bytes) > scale / FOREIGN_SHARE)
+        self->max_page_size = TM_MAX(
+            self->max_page_size, TM_MIN(scale / MIN_TRAVELLING_PAGES, TRAVELLING_PAGE_GRANULES));
     self->min_page_size = TM_MAX(1, TM_MIN(arena_size / MAX_SMALL_PAGES, TM_MAX_PAGE_GRANULES));
 }
 

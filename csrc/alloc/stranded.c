@@ -56,8 +56,10 @@ replace_memory(tm_device *device, tm_page *page, tm_page *replacement, tm_error 
     if (status != TM_OK)
         return status;
     if ((status = map_insistently(device, address, replacement, error)) != TM_OK) {
-        map_insistently(device, address, page, NULL);
-        return status;
+        return map_insistently(device, address, page, NULL) == TM_OK
+                   ? status
+                   : tm_fail(error, TM_INVALID_STATE,
+                             "the driver would not map a spilled tensor's memory again");
     }
     account(device, page, TM_ALLOC_EVENT_SEGMENT_UNMAP);
     tm_page_handle host_handle = page->handle;
@@ -147,8 +149,9 @@ tm_allocator_bring_back(tm_allocator *self, tm_error *error)
     for (uint64_t left = self->open_devices; left != 0 && status == TM_OK; left &= left - 1) {
         tm_device *device = tm_device_lock(self, __builtin_ctzll(left), NULL);
         page_list pages = {0};
-        if (tm_spilled_bytes(device) > 0 && device->allows_moves && device->scopes.count == 0 &&
-            !tm_is_capturing(device))
+        /* Another device may have work queued on a live block, and we do not wait for those. */
+        if (tm_spilled_bytes(device) > 0 && !tm_has_peers(device) && device->allows_moves &&
+            device->scopes.count == 0 && !tm_is_capturing(device))
             status = bring_back(device, &pages, error);
         TM_VEC_FREE(&pages);
         tm_device_unlock(device);

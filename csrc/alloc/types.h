@@ -25,9 +25,9 @@
  *   mark     an event that shows how far a stream has got
  *
  * A device has two locks. `page_lock` is taken first, and guards pages, mappings, gaps, pools and
- * settings. `lock` guards blocks, bins and counters. Most functions hold both. A hit or a free takes
- * only `lock`, and a miss releases that while it calls the driver, so the two do not wait for each
- * other. */
+ * settings. `lock` guards blocks, bins and counters. Most functions hold both. A hit or a free
+ * takes only `lock`, and a miss releases that while it calls the driver, so the two do not wait for
+ * each other. */
 #ifndef TM_ALLOC_TYPES_H
 #define TM_ALLOC_TYPES_H
 
@@ -168,17 +168,18 @@ typedef struct {
 /* The state of lending.c. */
 typedef struct {
     bool times_pages;    /* several streams are making requests */
-    bool lacks_a_stream; /* host memory ran out while they were listed */
+    bool lacks_a_stream; /* one could not be recorded */
     uint64_t timed_since, switched_at, freed_bytes;
     const tm_timeline *last_requester;
     TM_VEC(tm_timeline *) timelines;
+    TM_VEC(tm_stream) former_streams; /* of deleted arenas, if they were not listed then */
 } tm_lending;
 
 struct tm_arena {
     tm_stream stream;
     uint64_t freed_at;     /* the last time that it gained free memory */
     tm_timeline *timeline; /* NULL if the stream is not listed */
-    int size_class; /* TM_POOL_SMALL or TM_POOL_LARGE */
+    int size_class;        /* TM_POOL_SMALL or TM_POOL_LARGE */
     bool is_plain, splits, is_for_spills;
     tm_pool *pool;
     tm_arena *next;

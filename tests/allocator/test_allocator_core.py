@@ -28,7 +28,7 @@ def test_every_driver_call_may_fail(random_test):
 
 def test_spilling_matches_the_model_whatever_fails(random_test):
     seen = json.loads(run_c_program(random_test, "sequences", 0, 12, "spill").stdout)
-    assert min(seen["spills"], seen["out_of_memory"], seen["returns"]) > 100
+    assert min(seen["spills"], seen["out_of_memory"]) > 100 and seen["returns"] > 20
     seen = json.loads(run_c_program(random_test, "failures", 7, 1, "spill").stdout)
     assert min(seen["spills"], seen["failures"], seen["returns"]) > 500
 

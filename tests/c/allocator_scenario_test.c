@@ -204,6 +204,21 @@ a_kernel_may_follow_its_blocks_free(void)
 }
 
 static void
+a_loop_over_streams_goes_on_sharing(void)
+{
+    start_lending();
+    int64_t moves = 0;
+    for (int step = 0; step < 90; step++) {
+        tm_stream stream = (tm_stream)step % MODEL_STREAMS;
+        give(take_mib(200, stream));
+        give(take_mib(1, stream));
+        finish_all_work();
+        moves = step == 60 ? stats().page_moves : moves;
+    }
+    CHECK(reserved_mib() < 220 && stats().page_moves == moves);
+}
+
+static void
 nothing_is_lent_beside_an_unlisted_stream(void)
 {
     start_lending();
@@ -213,6 +228,22 @@ nothing_is_lent_beside_an_unlisted_stream(void)
     finish_all_work();
     take_mib(50, 0);
     CHECK(reserved_mib() == 152);
+}
+
+static void
+an_unlisted_stream_is_remembered_after_a_flush(void)
+{
+    start_lending();
+    tm_allocator_set_hook(fixture.allocator, NULL, NULL, 0); /* The model has no such stream. */
+    give(tm_allocator_alloc(fixture.allocator, 0, TM_MIB, 99, 0, &failure));
+    empty_cache();
+    tm_allocator_reset_peaks(fixture.allocator, 0);
+    tm_allocator_reset_accumulated(fixture.allocator, 0);
+    tm_allocator_set_hook(fixture.allocator, model_follow, &fixture, TM_ALLOC_EVERY_EVENT);
+    leave_idle_memory();
+    finish_all_work();
+    take_mib(50, 0);
+    CHECK(reserved_mib() == 150);
 }
 
 static uint64_t
@@ -736,6 +767,17 @@ what_outlives_a_spike_comes_back_when_there_is_room(void)
 }
 
 static void
+nothing_comes_back_under_a_peer(void)
+{
+    start_spilling(100, 30);
+    uintptr_t spike = take_mib(100, 0);
+    take_mib(20, 0);
+    give(spike);
+    CHECK(tm_allocator_enable_peer(fixture.allocator, 0, 1, TM_PEER_REQUIRED, NULL) == TM_OK);
+    CHECK(tm_allocator_bring_back(fixture.allocator, NULL) == TM_OK && host_mib() == 20);
+}
+
+static void
 a_spike_leaves_the_driver_a_margin(void)
 {
     start_spilling(1024, 100);
@@ -792,7 +834,9 @@ main(void)
         a_page_is_lent_once_every_stream_has_finished,
         a_busy_stream_lends_what_it_has_finished_with,
         a_kernel_may_follow_its_blocks_free,
+        a_loop_over_streams_goes_on_sharing,
         nothing_is_lent_beside_an_unlisted_stream,
+        an_unlisted_stream_is_remembered_after_a_flush,
         an_unknown_reader_keeps_its_addresses,
         pages_that_a_capture_saw_stay_where_they_are,
         a_flush_leaves_a_capturing_peer_alone,
@@ -815,6 +859,7 @@ main(void)
         only_the_overflow_spills_and_it_comes_back,
         host_pages_stay_while_every_step_spills,
         what_outlives_a_spike_comes_back_when_there_is_room,
+        nothing_comes_back_under_a_peer,
         a_spike_leaves_the_driver_a_margin,
         what_others_hold_on_to_never_spills,
         a_spilled_block_that_a_capture_saw_stays_mapped,

@@ -1,5 +1,6 @@
 /* Installs the allocator, starts it when torch starts CUDA, and routes the core's events. */
 #include <pthread.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "backend/cuda/backend.h"
@@ -364,13 +365,15 @@ finish_callouts(void *unused TM_UNUSED)
     tm_callouts_finish_or_throw();
 }
 
-/* The program did not ask for this, so it is told of no failure. The blocks just stay. */
+/* The program did not ask for this, so it is told of a failure only if that has harmed it. */
 void
 tm_cuda_allocator_bring_back(void)
 {
     if (tm_torch.device_count == 0 || tm_is_in_callout())
         return;
-    tm_allocator_bring_back(tm_torch.core, NULL);
+    tm_error error;
+    if (tm_allocator_bring_back(tm_torch.core, &error) == TM_INVALID_STATE)
+        fprintf(stderr, "torchmem: %s, so using that tensor will fail\n", error.message);
     tm_cxx_exception *exception = tm_cxx_try(finish_callouts, NULL);
     if (exception != NULL)
         tm_cxx_discard(exception);

@@ -7,6 +7,7 @@
 
 #include "torch/cuda/internal.h"
 #include "torch/linker.h"
+#include "torch/stats_seam.h"
 
 #define PLUGGABLE "5torch4cuda22CUDAPluggableAllocator22CUDAPluggableAllocator"
 
@@ -150,7 +151,9 @@ void **
 tm_vtable_copy(void *const *vtable, size_t slot_count, tm_error *error)
 {
     size_t size_bytes = (VTABLE_PREFIX_SLOTS + slot_count) * sizeof(void *);
-    void **copy = (void **)malloc(size_bytes);
+    /* It may be copied in turn by code that does not know its length. */
+    size_t capacity = VTABLE_PREFIX_SLOTS + TM_MAX(slot_count, TM_MOST_ALLOCATOR_METHODS);
+    void **copy = (void **)calloc(capacity, sizeof *copy);
     if (copy == NULL) {
         tm_fail_no_memory(error);
         return NULL;

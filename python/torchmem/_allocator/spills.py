@@ -89,5 +89,6 @@ def bring_back() -> None:
     """
     import torch
 
-    if torch._C._current_graph_task_id() == -1 and not _has_native_workers():
+    has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
+    if has_gil and torch._C._current_graph_task_id() == -1 and not _has_native_workers():
         call_alone(_bring_back_if_alone)

@@ -165,6 +165,7 @@ def memory_stats(device: Device = None) -> collections.OrderedDict[str, Any]:
         if stats and cuda_allocator.is_installed():
             activity = cuda_allocator.activity(_cuda_index(device))
             stats.update((key, value) for key, value in activity.items() if "spill" in key)
+            stats = type(stats)(sorted(stats.items()))
         return stats
     stats = collections.OrderedDict(sorted(_cpu_stats().items()))
     _warn_if_started_late(device)
