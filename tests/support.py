@@ -1,6 +1,7 @@
 """Helpers for tests that need a process of their own, or a C program."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -86,3 +87,15 @@ def on_page(result):
     from torchmem._document.page import _Section
 
     return _Section(result._document, "")
+
+
+def compile_against_torch(source):
+    """Checks C++ that includes both torch's headers and ours."""
+    import pytest
+    import torch
+
+    include = Path(torch.__file__).parent / "include"
+    if shutil.which("g++") is None or not (include / "ATen").is_dir():
+        pytest.skip("needs g++ and torch's headers")
+    flags = ["-std=c++20", "-w", "-fsyntax-only", f"-I{include}", "-iquote", ROOT / "csrc"]
+    run("g++", *flags, "-x", "c++", "-", input=source)

@@ -109,10 +109,10 @@ def llama_generate():
 
 
 def long_varlen_train():
-    train_language_model(llama(8), 8, 256, 2048, 230)
+    train_language_model(llama(8), 8, 256, 2048, 290)
 
 
 def long_filling_train():
-    """Its longest batches take nine tenths of the device, most of it for the logits."""
-    batch = int(torch.cuda.mem_get_info()[1] * 0.9 / 1.47e9)
-    train_language_model(build(hf.GPT2LMHeadModel, hf.GPT2Config()), batch, 512, 1024, 60)
+    """Its longest batches take nearly all of the device."""
+    batch = int(torch.cuda.mem_get_info()[1] * 0.9 / 1.5e9)
+    train_language_model(build(hf.GPT2LMHeadModel, hf.GPT2Config()), batch, 512, 1024, 50)

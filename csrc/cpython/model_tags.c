@@ -7,21 +7,19 @@
 #include "trace/module_views.h"
 #include "trace/recorder.h"
 
-static struct {
-    PyObject *parameters, *buffers, *native, *param_groups, *params, *state, *grad;
-} names;
+tm_attribute_names tm_model_names;
 
 bool
 tm_model_tags_init(void)
 {
-    return names.grad != NULL ||
-           ((names.parameters = PyUnicode_InternFromString("_parameters")) &&
-            (names.buffers = PyUnicode_InternFromString("_buffers")) &&
-            (names.native = PyUnicode_InternFromString("_c")) &&
-            (names.param_groups = PyUnicode_InternFromString("param_groups")) &&
-            (names.params = PyUnicode_InternFromString("params")) &&
-            (names.state = PyUnicode_InternFromString("state")) &&
-            (names.grad = PyUnicode_InternFromString("grad")));
+    return tm_model_names.grad != NULL ||
+           ((tm_model_names.parameters = PyUnicode_InternFromString("_parameters")) &&
+            (tm_model_names.buffers = PyUnicode_InternFromString("_buffers")) &&
+            (tm_model_names.native = PyUnicode_InternFromString("_c")) &&
+            (tm_model_names.param_groups = PyUnicode_InternFromString("param_groups")) &&
+            (tm_model_names.params = PyUnicode_InternFromString("params")) &&
+            (tm_model_names.state = PyUnicode_InternFromString("state")) &&
+            (tm_model_names.grad = PyUnicode_InternFromString("grad")));
 }
 
 PyObject *
@@ -114,7 +112,7 @@ tag_parameter(PyObject *parameter, tag_request tag)
         tag = (tag_request){.category = TM_CATEGORY_GRADIENT,
                             .module = tag.module,
                             .prefix = tag.last_seen.label,
-                            .key = tag.last_seen.label != 0 ? names.grad : Py_None,
+                            .key = tag.last_seen.label != 0 ? tm_model_names.grad : Py_None,
                             .old_owner = tag.old_owner};
         tag_storage(&gradient, &tag);
     }
@@ -140,7 +138,7 @@ tag_members(PyObject *members, tag_request tag)
         return (size_t)PyDict_GET_SIZE(members);
     }
     /* A scripted module keeps its tensors in C++, behind a wrapper whose own methods are Python. */
-    PyObject *native = members != NULL ? tm_py_own_attribute(members, names.native) : NULL;
+    PyObject *native = members != NULL ? tm_py_own_attribute(members, tm_model_names.native) : NULL;
     PyObject *pairs = native != NULL ? PyObject_CallMethod(native, "items", NULL) : NULL;
     for (Py_ssize_t index = 0; pairs && PyList_Check(pairs) && index < PyList_GET_SIZE(pairs);
          index++)
@@ -159,9 +157,9 @@ tm_tag_module(PyObject *module, uint32_t number, uint32_t path, uint32_t old_own
                        .module = number,
                        .prefix = path,
                        .old_owner = old_owner};
-    size_t count = tag_members(tm_py_own_attribute(module, names.parameters), tag);
+    size_t count = tag_members(tm_py_own_attribute(module, tm_model_names.parameters), tag);
     tag.category = TM_CATEGORY_BUFFER;
-    return count + tag_members(tm_py_own_attribute(module, names.buffers), tag);
+    return count + tag_members(tm_py_own_attribute(module, tm_model_names.buffers), tag);
 }
 
 static void
@@ -190,10 +188,10 @@ tag_state(PyObject *tensor, const char *name, size_t name_size, void *context)
 void
 tm_tag_optimizer(PyObject *optimizer)
 {
-    PyObject *groups = tm_py_own_attribute(optimizer, names.param_groups);
+    PyObject *groups = tm_py_own_attribute(optimizer, tm_model_names.param_groups);
     for (Py_ssize_t at = 0; groups && PyList_Check(groups) && at < PyList_GET_SIZE(groups); at++) {
         PyObject *group = PyList_GET_ITEM(groups, at);
-        PyObject *list = PyDict_Check(group) ? PyDict_GetItem(group, names.params) : NULL;
+        PyObject *list = PyDict_Check(group) ? PyDict_GetItem(group, tm_model_names.params) : NULL;
         for (Py_ssize_t index = 0; list && PyList_Check(list) && index < PyList_GET_SIZE(list);
              index++) {
             PyObject *parameter = PyList_GET_ITEM(list, index);
@@ -202,7 +200,7 @@ tm_tag_optimizer(PyObject *optimizer)
                                                    .key = Py_None});
         }
     }
-    PyObject *states = tm_py_own_attribute(optimizer, names.state), *parameter, *state;
+    PyObject *states = tm_py_own_attribute(optimizer, tm_model_names.state), *parameter, *state;
     tm_map claimed = TM_MAP_OF(bool); /* State follows its parameter when a module is renamed. */
     tag_request tag = {.category = TM_CATEGORY_OPTIMIZER_STATE, .claimed = &claimed};
     tm_state_walk walk = {tag_state, &tag, TM_MAP_OF(bool)};

@@ -5,6 +5,12 @@
 
 #include "cpython/python.h"
 
+typedef struct {
+    PyObject *parameters, *buffers, *native, *param_groups, *params, *state, *grad;
+} tm_attribute_names;
+
+/* Interned strings, valid once tm_model_tags_init has succeeded. */
+extern tm_attribute_names tm_model_names;
 bool tm_model_tags_init(void);
 
 /* A borrowed entry of the object's instance dict, or NULL. */

@@ -11,10 +11,6 @@
 
 static bool is_on;
 
-static struct {
-    PyObject *parameters, *native, *param_groups, *params, *state;
-} names;
-
 /* A list whose length is known only once its items are written. */
 typedef struct {
     tm_buffer items;
@@ -69,14 +65,14 @@ add_parameter(open_list *rows, PyObject *name, PyObject *parameter)
 static void
 list_module(open_list *rows, PyObject *module)
 {
-    PyObject *members = tm_py_own_attribute(module, names.parameters), *name, *parameter;
+    PyObject *members = tm_py_own_attribute(module, tm_model_names.parameters), *name, *parameter;
     if (members != NULL && PyDict_Check(members)) {
         for (Py_ssize_t position = 0; PyDict_Next(members, &position, &name, &parameter);)
             add_parameter(rows, name, parameter);
         return;
     }
     /* A scripted module keeps its parameters in C++. */
-    PyObject *native = members != NULL ? tm_py_own_attribute(members, names.native) : NULL;
+    PyObject *native = members != NULL ? tm_py_own_attribute(members, tm_model_names.native) : NULL;
     PyObject *pairs = native != NULL ? PyObject_CallMethod(native, "items", NULL) : NULL;
     for (Py_ssize_t at = 0; pairs && PyList_Check(pairs) && at < PyList_GET_SIZE(pairs); at++)
         if (PyArg_ParseTuple(PyList_GET_ITEM(pairs, at), "OO", &name, &parameter))
@@ -97,7 +93,7 @@ add_state(PyObject *tensor, const char *name, size_t name_size, void *rows)
 static bool
 index_states(PyObject *optimizer, tm_map *states)
 {
-    PyObject *all = tm_py_own_attribute(optimizer, names.state), *parameter, *state;
+    PyObject *all = tm_py_own_attribute(optimizer, tm_model_names.state), *parameter, *state;
     for (Py_ssize_t position = 0;
          all && PyDict_Check(all) && PyDict_Next(all, &position, &parameter, &state);) {
         PyObject **slot = tm_map_insert(states, (uintptr_t)parameter, NULL);
@@ -115,10 +111,10 @@ list_optimizer(open_list *rows, PyObject *optimizer)
     open_list held;
     tm_state_walk walk = {add_state, &held, TM_MAP_OF(bool)};
     rows->items.failed = !index_states(optimizer, &states);
-    PyObject *groups = tm_py_own_attribute(optimizer, names.param_groups);
+    PyObject *groups = tm_py_own_attribute(optimizer, tm_model_names.param_groups);
     for (Py_ssize_t at = 0; groups && PyList_Check(groups) && at < PyList_GET_SIZE(groups); at++) {
         PyObject *group = PyList_GET_ITEM(groups, at);
-        PyObject *list = PyDict_Check(group) ? PyDict_GetItem(group, names.params) : NULL;
+        PyObject *list = PyDict_Check(group) ? PyDict_GetItem(group, tm_model_names.params) : NULL;
         for (Py_ssize_t index = 0; list && PyList_Check(list) && index < PyList_GET_SIZE(list);
              index++) {
             PyObject *parameter = PyList_GET_ITEM(list, index);
@@ -193,21 +189,10 @@ trust(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
     Py_RETURN_NONE;
 }
 
-static bool
-intern_names(void)
-{
-    return names.state != NULL ||
-           ((names.parameters = PyUnicode_InternFromString("_parameters")) &&
-            (names.native = PyUnicode_InternFromString("_c")) &&
-            (names.param_groups = PyUnicode_InternFromString("param_groups")) &&
-            (names.params = PyUnicode_InternFromString("params")) &&
-            (names.state = PyUnicode_InternFromString("state")));
-}
-
 static PyObject *
 switch_seam(PyObject *Py_UNUSED(module), PyObject *on)
 {
-    if (!intern_names())
+    if (!tm_model_tags_init())
         return NULL;
     tm_error error;
     tm_status status = Py_IsTrue(on) ? tm_value_seam_attach(&error) : TM_OK;

@@ -1,11 +1,6 @@
 """The layouts that csrc/torch/layouts.h mirrors, against the installed torch's own headers."""
 
-import shutil
-from pathlib import Path
-
-import pytest
-import torch
-from support import ROOT, run
+from support import compile_against_torch
 
 SOURCE = """
 #include <bits/stdc++.h>
@@ -55,10 +50,5 @@ static_assert(gap == 0 || gap == TM_DEVICE_STATS_MAP_BYTES);
 """
 
 
-@pytest.mark.skipif(shutil.which("g++") is None, reason="needs g++")
 def test_layouts_match_the_headers():
-    include = Path(torch.__file__).parent / "include"
-    if not (include / "ATen").is_dir():
-        pytest.skip("this torch has no headers")
-    flags = ["-std=c++20", "-w", "-fsyntax-only", f"-I{include}", "-iquote", ROOT / "csrc"]
-    run("g++", *flags, "-x", "c++", "-", input=SOURCE)
+    compile_against_torch(SOURCE)

@@ -1,12 +1,9 @@
 """The mirrored layouts against torch's headers, and what happens when the seam's trial fails."""
 
-import shutil
-from pathlib import Path
-
 import pytest
 import torch
 import torchmem
-from support import ROOT, run, run_python
+from support import compile_against_torch, run_python
 
 SOURCE = """
 #include <bits/stdc++.h>
@@ -51,13 +48,8 @@ static_assert(sizeof(Tensor) + offsetof(tm_compressed_tail, layout) ==
 """
 
 
-@pytest.mark.skipif(shutil.which("g++") is None, reason="needs g++")
 def test_layouts_match_the_headers():
-    include = Path(torch.__file__).parent / "include"
-    if not (include / "ATen").is_dir():
-        pytest.skip("this torch has no headers")
-    flags = ["-std=c++20", "-w", "-fsyntax-only", f"-I{include}", "-iquote", ROOT / "csrc"]
-    run("g++", *flags, "-x", "c++", "-", input=SOURCE)
+    compile_against_torch(SOURCE)
 
 
 def test_a_disabled_seam_refuses_and_leaves_plain_recording_alone(monkeypatch):
