@@ -1,6 +1,8 @@
 """The reader of /proc and control groups, on made-up trees and on the real ones."""
 
+import ctypes
 import resource
+import threading
 import time
 from pathlib import Path
 
@@ -67,3 +69,13 @@ def test_the_age_of_a_process_lies_within_its_life():
     )
     age = float(run_python(source).stdout)
     assert 0.1 <= age <= time.monotonic() - start + 0.02  # The kernel counts in steps of 10 ms.
+
+
+def test_threads_are_listed_by_the_kernels_names():
+    def list_under_a_name(names):
+        ctypes.CDLL(None).prctl(15, b"known name")  # PR_SET_NAME
+        names += host.thread_names()
+
+    (thread := threading.Thread(target=list_under_a_name, args=(names := [],))).start()
+    thread.join()
+    assert names.count(b"known name") == 1 < len(names)

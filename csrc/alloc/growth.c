@@ -7,6 +7,8 @@ enum {
     WORTHWHILE_SHARE = 1024,
     /* Nor is less than this share worth asking the other streams how far they have got. */
     WORTH_ASKING_SHARE = 128,
+    /* Once other streams have this share idle, pages are likely to go back and forth. */
+    TRAVEL_SHARE = 16,
     /* How often one request of a loop may need the driver before it is given new pages. */
     MAX_DRIVER_MISSES = 12,
     /* check_free_memory skips plans that create less than this. */
@@ -286,12 +288,25 @@ plan_and_carry_out(miss *self, tm_block **hole, tm_error *error)
                                                                   : TM_OUT_OF_MEMORY;
 }
 
-/* Whether other streams' pages, if they turned out to be safe, would save memory or moves. */
-static bool
-would_borrow(const miss *self)
+/* Finds the window again, after making the most of other streams' idle pages. */
+static tm_status
+prepare_to_borrow(miss *self, tm_error *error)
 {
-    return self->window.missing_bytes > self->allowance_bytes &&
-           self->idle_pages.withheld_bytes > tm_reserved_bytes(self->device) / WORTH_ASKING_SHARE;
+    tm_device *device = self->device;
+    size_t reserved_bytes = tm_reserved_bytes(device);
+    tm_status status = TM_OK;
+    device->lending.pages_travel |= self->idle_pages.foreign_bytes > reserved_bytes / TRAVEL_SHARE;
+    if (self->idle_pages.withheld_bytes > reserved_bytes / WORTH_ASKING_SHARE) {
+        tm_lending_update(device, self->arena, self->idle_pages.oldest_withheld);
+        status = find_window(self, error);
+    }
+    size_t lacking_bytes = self->window.missing_bytes;
+    lacking_bytes -= TM_MIN(lacking_bytes, self->allowance_bytes + self->idle_pages.own_bytes);
+    if (status != TM_OK || lacking_bytes == 0 || tm_lending_page_bytes(device) == 0)
+        return status;
+    size_t released_bytes = tm_release_small_foreign_pages(device, self->arena, lacking_bytes);
+    self->allowance_bytes += released_bytes;
+    return released_bytes != 0 ? find_window(self, error) : TM_OK;
 }
 
 tm_status
@@ -315,11 +330,9 @@ tm_grow(tm_device *device, tm_arena *arena, size_t size_bytes, tm_block **hole, 
         return status;
     int64_t moves = device->stats.page_moves;
     self.allowance_bytes = allowance(&self);
-    if (would_borrow(&self)) {
-        tm_lending_update(device, arena, self.idle_pages.oldest_withheld);
-        if ((status = find_window(&self, error)) != TM_OK)
-            return status;
-    }
+    if (self.idle_pages.foreign_bytes != 0 && self.window.missing_bytes > self.allowance_bytes &&
+        (status = prepare_to_borrow(&self, error)) != TM_OK)
+        return status;
     if (never_settles(&self))
         self.allowance_bytes = tm_device_room(device);
     status = plan_and_carry_out(&self, hole, error);

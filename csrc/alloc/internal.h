@@ -131,6 +131,10 @@ tm_status tm_page_map(tm_device *device, tm_range *range, tm_step *step, tm_erro
 tm_status tm_page_place(tm_device *device, const tm_step *step, tm_block *source, tm_block **block,
                         tm_error *error);
 
+/* Turns an idle page's home into an alias, and returns the gap that holds it. Takes up to two spare
+ * records. */
+tm_block *tm_page_vacate(tm_device *device, tm_page *page, tm_block *block);
+
 /* Unmaps and releases a page that is idle in *block. No queued work may be using it. Blocks may
  * merge, so *block is updated to a valid block of the same range. */
 tm_status tm_page_release(tm_device *device, tm_page *page, tm_block **block, tm_error *error);
@@ -164,9 +168,20 @@ void tm_lending_note_request(tm_device *device, const tm_arena *arena);
 void tm_lending_time_pages(tm_device *device, const tm_block *block);
 /* No block on this idle page was freed after the time that this returns. */
 uint64_t tm_lending_freed_at(const tm_device *device, const tm_page *page);
+/* Whether the arena may take this idle page. If their streams differ, both must be listed. */
+bool tm_lending_allows(const tm_device *device, const tm_arena *taker, const tm_page *page);
+/* The size that pages should have to be worth lending, or 0 if none are likely to be lent. */
+size_t tm_lending_page_bytes(const tm_device *device);
 /* Asks the streams how far they have got, but gives up once a page freed at `oldest` is sure to
  * be unsafe. It releases device->lock for a while, so any window is then stale. */
 void tm_lending_update(tm_device *device, const tm_arena *borrower, uint64_t oldest);
+
+/* ---- exchange.c ---- */
+
+/* Releases up to about `wanted_bytes` of other streams' pages that are too small to be worth
+ * lending, and returns their size. It releases device->lock for a while. */
+size_t tm_release_small_foreign_pages(tm_device *device, const tm_arena *taker,
+                                      size_t wanted_bytes);
 
 /* ---- aliases.c ---- */
 
@@ -229,8 +244,8 @@ enum {
 /* The idle pages that could move to an arena now. */
 typedef struct {
     tm_page *by_granules[TM_MAX_PAGE_GRANULES + 1]; /* a list for each size, best page first */
-    size_t foreign_bytes;                           /* other streams' idle pages */
-    /* Those of them that are not yet known to be safe, and the earliest of their frees. */
+    size_t own_bytes, foreign_bytes; /* the stream's idle pages, and other streams' */
+    /* The foreign ones that are not yet known to be safe, and the earliest of their frees. */
     size_t withheld_bytes;
     uint64_t oldest_withheld;
 } tm_idle_pages;

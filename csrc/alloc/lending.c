@@ -21,9 +21,13 @@ enum {
     TICKS_PER_MARK = 8,
     FREED_SHARE_PER_MARK = 16,
     MAX_FORMER_STREAMS = 256,
+    /* Pages that go back and forth between streams are this large, if there are still this many.
+     * Fewer moves then matter more than waste. */
+    TRAVELLING_PAGE_GRANULES = 16,
+    MIN_TRAVELLING_PAGES = 32,
 };
 
-static tm_timeline *
+static tm_stream_timeline *
 find_timeline(const tm_device *device, tm_stream stream)
 {
     for (size_t index = 0; index < device->lending.timelines.count; index++)
@@ -37,7 +41,7 @@ add_timeline(tm_device *device, tm_stream stream)
 {
     if (find_timeline(device, stream) != NULL)
         return true;
-    tm_timeline *timeline = calloc(1, sizeof *timeline);
+    tm_stream_timeline *timeline = calloc(1, sizeof *timeline);
     if (timeline == NULL || !TM_VEC_PUSH(&device->lending.timelines, timeline)) {
         free(timeline);
         return false;
@@ -82,7 +86,7 @@ void
 tm_lending_free_all(tm_device *device)
 {
     for (size_t index = 0; index < device->lending.timelines.count; index++) {
-        tm_timeline *timeline = device->lending.timelines.items[index];
+        tm_stream_timeline *timeline = device->lending.timelines.items[index];
         for (size_t at = 0; at < TM_COUNT_OF(timeline->marks); at++)
             if (timeline->marks[at].event != 0)
                 device->backend->event_destroy(device->backend, device->index,
@@ -95,7 +99,7 @@ tm_lending_free_all(tm_device *device)
 
 /* What the stream will have got past, once it has done the work that it has now. */
 static tm_progress
-progress_at(const tm_timeline *timeline, uint64_t now)
+progress_at(const tm_stream_timeline *timeline, uint64_t now)
 {
     return (tm_progress){
         .any = now,
@@ -104,7 +108,7 @@ progress_at(const tm_timeline *timeline, uint64_t now)
 }
 
 static void
-poll_marks(const tm_device *device, tm_timeline *timeline)
+poll_marks(const tm_device *device, tm_stream_timeline *timeline)
 {
     while (timeline->passed_marks < timeline->made_marks) {
         const tm_mark *mark = &timeline->marks[timeline->passed_marks % TM_MARKS_PER_STREAM];
@@ -116,7 +120,7 @@ poll_marks(const tm_device *device, tm_timeline *timeline)
 }
 
 static void
-add_mark(const tm_device *device, tm_timeline *timeline, uint64_t now)
+add_mark(const tm_device *device, tm_stream_timeline *timeline, uint64_t now)
 {
     tm_backend *backend = device->backend;
     tm_mark *mark = &timeline->marks[timeline->made_marks % TM_MARKS_PER_STREAM];
@@ -146,7 +150,7 @@ void
 tm_lending_note_request(tm_device *device, const tm_arena *arena)
 {
     tm_lending *lending = &device->lending;
-    tm_timeline *timeline = arena->timeline;
+    tm_stream_timeline *timeline = arena->timeline;
     uint64_t now = ++device->clock;
     timeline->last_request = now;
     if (lending->last_requester != timeline && lending->last_requester != NULL) {
@@ -190,6 +194,25 @@ tm_lending_freed_at(const tm_device *device, const tm_page *page)
                                 : arenas_last;
 }
 
+bool
+tm_lending_allows(const tm_device *device, const tm_arena *taker, const tm_page *page)
+{
+    const tm_arena *owner = page->home->range->arena;
+    return owner->stream == taker->stream ||
+           tm_lending_freed_at(device, page) <
+               TM_MIN(taker->timeline->borrows_before, owner->timeline->done.own);
+}
+
+size_t
+tm_lending_page_bytes(const tm_device *device)
+{
+    size_t peak_bytes = (size_t)device->stats.torch.reserved_bytes.pools[TM_POOL_ALL].peak;
+    return device->lending.pages_travel && device->lending.times_pages
+               ? TM_MIN(peak_bytes / MIN_TRAVELLING_PAGES,
+                        TRAVELLING_PAGE_GRANULES * device->facts.granule_bytes)
+               : 0;
+}
+
 /* An unlisted stream may have been destroyed, so we cannot ask it. Nor do we know a peer's. */
 static bool
 knows_every_stream(tm_device *device)
@@ -208,7 +231,7 @@ knows_every_stream(tm_device *device)
 }
 
 static void
-catch_up(const tm_device *device, tm_timeline *timeline, uint64_t now)
+catch_up(const tm_device *device, tm_stream_timeline *timeline, uint64_t now)
 {
     if (device->backend->stream_is_idle(device->backend, device->index, timeline->stream)) {
         timeline->done = progress_at(timeline, now);
@@ -223,13 +246,13 @@ catch_up(const tm_device *device, tm_timeline *timeline, uint64_t now)
 /* The time before which all the other streams have finished, or 0 if that is not after `oldest`.
  * Most of torch's 129 streams are never used, so those that were seen at work are asked first. */
 static uint64_t
-ask_other_streams(const tm_device *device, const tm_timeline *borrower, uint64_t now,
+ask_other_streams(const tm_device *device, const tm_stream_timeline *borrower, uint64_t now,
                   uint64_t oldest)
 {
     uint64_t done = now;
     for (int wants_used = 1; wants_used >= 0; wants_used--) {
         for (size_t index = 0; index < device->lending.timelines.count; index++) {
-            tm_timeline *timeline = device->lending.timelines.items[index];
+            tm_stream_timeline *timeline = device->lending.timelines.items[index];
             bool is_used = (timeline->last_request | timeline->marked_at) != 0;
             if (timeline == borrower || is_used != wants_used)
                 continue;
@@ -250,6 +273,8 @@ tm_lending_update(tm_device *device, const tm_arena *borrower, uint64_t oldest)
     uint64_t now = ++device->clock;
     tm_lock_release(&device->lock);
     uint64_t done = ask_other_streams(device, borrower->timeline, now, oldest);
+    if (done != 0)
+        catch_up(device, borrower->timeline, now);
     tm_lock_acquire(&device->lock);
     borrower->timeline->borrows_before = TM_MAX(borrower->timeline->borrows_before, done);
 }

@@ -166,9 +166,8 @@ tm_page_map(tm_device *device, tm_range *range, tm_step *step, tm_error *error)
     return status;
 }
 
-/* Turns the page's home into an alias, and returns the gap that holds it. */
-static tm_block *
-vacate(tm_device *device, tm_page *page, tm_block *block)
+tm_block *
+tm_page_vacate(tm_device *device, tm_page *page, tm_block *block)
 {
     TM_ASSERT(block->state == TM_FREE &&
               tm_block_contains(block, page->home->address, page->size_bytes));
@@ -206,7 +205,7 @@ tm_page_place(tm_device *device, const tm_step *step, tm_block *source, tm_block
         TM_ASSERT(!page->is_pinned && device->allows_moves && !tm_is_capturing(device));
         bool is_adjacent = source->before == *block || source->after == *block;
         tm_mapping *old_home = page->home;
-        tm_block *gap = vacate(device, page, source);
+        tm_block *gap = tm_page_vacate(device, page, source);
         if (is_adjacent)
             *block = tm_blocks_seek(gap, step->address);
         if (device->backend->remap != NULL)
@@ -231,7 +230,7 @@ tm_page_release(tm_device *device, tm_page *page, tm_block **block, tm_error *er
     tm_status status = TM_DRIVER(device, unmap, home->address, home->size_bytes, error);
     if (status != TM_OK)
         return status;
-    *block = vacate(device, page, *block);
+    *block = tm_page_vacate(device, page, *block);
     delete_mapping(device, home);
     return tm_page_discard(device, page, error);
 }

@@ -30,15 +30,6 @@ mark_idle(const tm_device *device, tm_page *page, tm_block **anchor)
     page->anchor = *anchor;
 }
 
-static bool
-may_take(const tm_device *device, const tm_arena *taker, const tm_page *page)
-{
-    const tm_arena *owner = page->home->range->arena;
-    return owner->stream == taker->stream ||
-           tm_lending_freed_at(device, page) <
-               TM_MIN(taker->timeline->borrows_before, owner->timeline->done.own);
-}
-
 static void
 scan_block(tm_device *device, const tm_arena *taker, tm_block *block, tm_idle_pages *idle_pages,
            tm_page **last)
@@ -48,9 +39,9 @@ scan_block(tm_device *device, const tm_arena *taker, tm_block *block, tm_idle_pa
          page = tm_page_first_idle(device, block, tm_mapping_end(page->home))) {
         if (page->is_pinned)
             continue;
-        if (block->arena->stream != taker->stream)
-            idle_pages->foreign_bytes += page->size_bytes;
-        if (!may_take(device, taker, page)) {
+        bool is_own = block->arena->stream == taker->stream;
+        *(is_own ? &idle_pages->own_bytes : &idle_pages->foreign_bytes) += page->size_bytes;
+        if (!tm_lending_allows(device, taker, page)) {
             idle_pages->withheld_bytes += page->size_bytes;
             idle_pages->oldest_withheld =
                 TM_MIN(idle_pages->oldest_withheld, tm_lending_freed_at(device, page));
@@ -177,7 +168,7 @@ scan_aliased_pages(tm_device *device, const tm_window *window)
          alias = tm_mapping_first(device, range, tm_mapping_end(alias), window->end)) {
         tm_page *page = alias->page;
         if (page == NULL || page->home == alias || page->is_pinned ||
-            !may_take(device, range->arena, page))
+            !tm_lending_allows(device, range->arena, page))
             continue;
         const tm_arena *arena = page->home->range->arena;
         if (!holds(block, page->home)) {
@@ -254,11 +245,6 @@ enum {
     PAGES_PER_BLOCK = 16,
     MAX_LARGE_PAGES = 768,
     MAX_SMALL_PAGES = 2048,
-    /* Once other streams have this share of the memory idle, pages are likely to go back and forth.
-     * Fewer moves then matter more than waste, so pages may have this many granules. */
-    FOREIGN_SHARE = 16,
-    TRAVELLING_PAGE_GRANULES = 16,
-    MIN_TRAVELLING_PAGES = 32,
 };
 
 /* Sizes are in granules here. */
@@ -371,9 +357,8 @@ size_new_pages(planner *self)
     size_t block_count = (size_t)device->usage[1].active.count;
     size_t page_count = TM_MIN(MIN_LARGE_PAGES + PAGES_PER_BLOCK * block_count, MAX_LARGE_PAGES);
     self->max_page_size = TM_MAX(1, TM_MIN(scale / page_count, TM_MAX_PAGE_GRANULES));
-    if (granules_in(device, self->idle_pages.foreign_bytes) > scale / FOREIGN_SHARE)
-        self->max_page_size = TM_MAX(
-            self->max_page_size, TM_MIN(scale / MIN_TRAVELLING_PAGES, TRAVELLING_PAGE_GRANULES));
+    self->max_page_size =
+        TM_MAX(self->max_page_size, granules_in(device, tm_lending_page_bytes(device)));
     self->min_page_size = TM_MAX(1, TM_MIN(arena_size / MAX_SMALL_PAGES, TM_MAX_PAGE_GRANULES));
 }
 

@@ -113,7 +113,7 @@ struct tm_page {
     /* Where to start searching for the page's block: an earlier block that is in use, so that no
      * move can merge it away. NULL means the start of the range. */
     tm_block *anchor;
-    tm_page *next_idle; /* the next idle page of the same size */
+    tm_page *next_idle; /* the next in a list of idle pages */
 };
 
 struct tm_range {
@@ -163,23 +163,24 @@ typedef struct {
     uint64_t last_request, marked_at, freed_bytes_at_mark;
     uint64_t made_marks, passed_marks; /* counts, which index the ring below */
     tm_mark marks[TM_MARKS_PER_STREAM];
-} tm_timeline;
+} tm_stream_timeline;
 
 /* The state of lending.c. */
 typedef struct {
     bool times_pages;    /* several streams are making requests */
+    bool pages_travel;   /* a stream has wanted memory while others had much of it idle */
     bool lacks_a_stream; /* one could not be recorded */
     uint64_t timed_since, switched_at, freed_bytes;
-    const tm_timeline *last_requester;
-    TM_VEC(tm_timeline *) timelines;
+    const tm_stream_timeline *last_requester;
+    TM_VEC(tm_stream_timeline *) timelines;
     TM_VEC(tm_stream) former_streams; /* of deleted arenas, if they were not listed then */
 } tm_lending;
 
 struct tm_arena {
     tm_stream stream;
-    uint64_t freed_at;     /* the last time that it gained free memory */
-    tm_timeline *timeline; /* NULL if the stream is not listed */
-    int size_class;        /* TM_POOL_SMALL or TM_POOL_LARGE */
+    uint64_t freed_at;            /* the last time that it gained free memory */
+    tm_stream_timeline *timeline; /* NULL if the stream is not listed */
+    int size_class;               /* TM_POOL_SMALL or TM_POOL_LARGE */
     bool is_plain, splits, is_for_spills;
     tm_pool *pool;
     tm_arena *next;

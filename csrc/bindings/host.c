@@ -29,9 +29,29 @@ process_age(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
     return tm_host_process_age(&seconds) ? PyFloat_FromDouble(seconds) : Py_NewRef(Py_None);
 }
 
+static PyObject *found_names; /* The GIL guards it. */
+
+static void
+add_name(pid_t thread)
+{
+    tm_process_identity identity;
+    if (found_names != NULL && tm_host_identify(thread, &identity) &&
+        !tm_py_append_new(found_names, PyBytes_FromString(identity.name)))
+        Py_CLEAR(found_names);
+}
+
+static PyObject *
+thread_names(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    found_names = PyList_New(0);
+    tm_host_visit_own_threads(add_name);
+    return found_names;
+}
+
 static PyMethodDef functions[] = {
     {"process_age", process_age, METH_NOARGS, NULL},
     {"resident_bytes", resident_bytes, METH_NOARGS, NULL},
+    {"thread_names", thread_names, METH_NOARGS, NULL},
     {"usable_memory", usable_memory, METH_VARARGS, NULL},
     {0},
 };

@@ -43,7 +43,7 @@ static tm_status
 switch_cuda(bool on, tm_error *error)
 {
     static const tm_cuda_observer observer = {tm_recorder_changed, tm_recorder_used_on,
-                                              tm_recorder_emptied_cache};
+                                              tm_recorder_emptied_cache, tm_recorder_spilled};
     tm_status status = tm_cuda_seam_observe(on ? &observer : NULL, error);
     observes_cuda = on && status == TM_OK;
     tm_ledger_keep(observes_cpu, observes_cuda);

@@ -122,11 +122,12 @@ trace_devices(tm_trace_object *self, PyObject *Py_UNUSED(unused))
     for (int slot = 0; list != NULL && slot < TM_DEVICE_SLOTS; slot++) {
         const tm_device_summary *device = &self->summary.devices[slot];
         if (device->peak_bytes != 0 &&
-            !tm_py_append_new(list, Py_BuildValue("iKKKKKKK", slot - 1, device->start_bytes,
+            !tm_py_append_new(list, Py_BuildValue("iKKKKKKKK", slot - 1, device->start_bytes,
                                                   device->peak_bytes, device->end_bytes,
                                                   device->peak_reserved_bytes, device->peak_event,
                                                   device->allocation_count,
-                                                  device->largest_activation_bytes)))
+                                                  device->largest_activation_bytes,
+                                                  device->held_peak_spilled_bytes)))
             Py_CLEAR(list);
     }
     return list;

@@ -332,10 +332,10 @@ tm_host_walk_pages(pid_t process, bool by_mapping, tm_process_pages *out)
     return out->proportional.anonymous_bytes + out->proportional.file_bytes != 0;
 }
 
-void
-tm_host_visit_processes(void (*visit)(pid_t process))
+static void
+visit_ids(const char *path, void (*visit)(pid_t id))
 {
-    int directory = open("/proc", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    int directory = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (directory < 0)
         return;
     _Alignas(struct dirent64) char entries[8192]; /* opendir would allocate. */
@@ -349,6 +349,18 @@ tm_host_visit_processes(void (*visit)(pid_t process))
         }
     }
     close(directory);
+}
+
+void
+tm_host_visit_processes(void (*visit)(pid_t process))
+{
+    visit_ids("/proc", visit);
+}
+
+void
+tm_host_visit_own_threads(void (*visit)(pid_t thread))
+{
+    visit_ids("/proc/self/task", visit);
 }
 
 int

@@ -70,6 +70,8 @@ bool tm_host_walk_pages(pid_t process, bool by_mapping, tm_process_pages *out);
 
 /* Visits the machine's processes in order of id. */
 void tm_host_visit_processes(void (*visit)(pid_t process));
+/* A thread's id also serves for tm_host_identify. */
+void tm_host_visit_own_threads(void (*visit)(pid_t thread));
 
 /* Returns a descriptor for tm_host_owns_page, which the caller closes, or -1. */
 int tm_host_open_page_map(pid_t process);

@@ -170,6 +170,14 @@ tm_cuda_seam_report_emptying(void)
         observer->emptied_cache();
 }
 
+void
+tm_cuda_seam_report_spilled(int device, uint64_t spilled_bytes)
+{
+    const tm_cuda_observer *observer = cuda.observer;
+    if (observer != NULL)
+        observer->spilled(device, spilled_bytes);
+}
+
 tm_status
 tm_cuda_seam_observe(const tm_cuda_observer *observer, tm_error *error)
 {

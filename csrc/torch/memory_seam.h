@@ -25,6 +25,7 @@ typedef struct {
                     size_t reserved_bytes, const tm_request *request);
     void (*used_on)(int device, uintptr_t address, uint64_t stream); /* record_stream */
     void (*emptied_cache)(void);
+    void (*spilled)(int device, uint64_t spilled_bytes); /* the new total */
 } tm_cuda_observer;
 
 typedef struct {
@@ -55,5 +56,6 @@ void tm_cuda_seam_report(int device, uintptr_t address, int64_t change_bytes,
 /* These tell the observer, if there is one. */
 void tm_cuda_seam_report_use(int device, uintptr_t address, uint64_t stream);
 void tm_cuda_seam_report_emptying(void);
+void tm_cuda_seam_report_spilled(int device, uint64_t spilled_bytes);
 
 #endif

@@ -146,6 +146,7 @@ enum {
     TM_DETAIL_REQUEST,  /* requests.h; it describes the next allocation */
     TM_DETAIL_USE,      /* a block's serial, and the stream that was given to record_stream */
     TM_DETAIL_EMPTYING, /* empty_cache() was called */
+    TM_DETAIL_SPILLED,  /* a device, and the bytes of host pages that it now has */
 };
 
 /* A chunk of a log or a trace that holds neither events nor symbols. */

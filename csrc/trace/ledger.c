@@ -273,16 +273,29 @@ allocated_on_gpu_locked(int device, uint64_t address, uint64_t size_bytes,
     tm_ledger_add_locked(device, address, size_bytes, TM_KIND_ALLOCATED, 0);
 }
 
+static void
+log_pair_locked(uint32_t kind, uint64_t first, uint64_t second)
+{
+    uint8_t bytes[2 * TM_VARINT_MAX_BYTES];
+    uint8_t *end = tm_write_varint(tm_write_varint(bytes, first), second);
+    log_detail_locked(kind, bytes, (size_t)(end - bytes));
+}
+
+void
+tm_recorder_spilled(int device, uint64_t spilled_bytes)
+{
+    tm_recorder_lock();
+    log_pair_locked(TM_DETAIL_SPILLED, (uint64_t)device + 1, spilled_bytes);
+    tm_recorder_unlock();
+}
+
 void
 tm_recorder_used_on(int device, uint64_t address, uint64_t stream)
 {
     tm_recorder_lock();
     const tm_allocation *allocation = tm_ledger_find_locked(device, address);
-    if (allocation != NULL) {
-        uint8_t bytes[2 * TM_VARINT_MAX_BYTES];
-        uint8_t *end = tm_write_varint(tm_write_varint(bytes, allocation->serial), stream);
-        log_detail_locked(TM_DETAIL_USE, bytes, (size_t)(end - bytes));
-    }
+    if (allocation != NULL)
+        log_pair_locked(TM_DETAIL_USE, allocation->serial, stream);
     tm_recorder_unlock();
 }
 

@@ -93,6 +93,7 @@ void tm_recorder_changed(int device, uint64_t address, int64_t change_bytes,
                          const tm_request *request);
 void tm_recorder_used_on(int device, uint64_t address, uint64_t stream);
 void tm_recorder_emptied_cache(void);
+void tm_recorder_spilled(int device, uint64_t spilled_bytes);
 
 void tm_recorder_sample(int device, uint64_t active_bytes, uint64_t reserved_bytes);
 

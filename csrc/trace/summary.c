@@ -167,6 +167,10 @@ note_detail(tm_summary_pass *pass, const tm_event *event)
         fits = keep_failure(
             summary, (tm_played_failure){failure, event->number, event->ticks, 0,
                                          summary->devices[failure.device + 1].allocation_count});
+    } else if (event->value == TM_DETAIL_SPILLED) {
+        tm_device_summary *device = &summary->devices[tm_get_below(&cursor, TM_DEVICE_SLOTS)];
+        uint64_t bytes = tm_get_below(&cursor, TM_MOST_LIVE_BYTES);
+        device->held_peak_spilled_bytes = TM_MAX(device->held_peak_spilled_bytes, bytes);
     } else if (event->value == TM_DETAIL_EARLIER) {
         tm_earlier earlier = tm_earlier_decode(&cursor, limits);
         summary->module_uses.items[earlier.origin.module] |= TM_MODULE_RAN;

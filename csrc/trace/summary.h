@@ -16,7 +16,7 @@ typedef struct {
     uint64_t allocation_count; /* made during the recording */
     /* The same figures, for only the events that the trace still holds. */
     uint64_t held_peak_bytes, held_peak_event, held_allocation_count;
-    uint64_t largest_activation_bytes;
+    uint64_t largest_activation_bytes, held_peak_spilled_bytes;
 } tm_device_summary;
 
 typedef struct {

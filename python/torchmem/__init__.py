@@ -7,7 +7,7 @@ This marker keeps pytest from warning when the package was imported before it: P
 
 import sys as _sys
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 TYPE_CHECKING = False  # Type checkers treat this name as True. Defining it avoids importing typing.
 if TYPE_CHECKING:

@@ -33,8 +33,9 @@ def test_spilling_matches_the_model_whatever_fails(random_test):
     assert min(seen["spills"], seen["failures"], seen["returns"]) > 500
 
 
-def test_scenarios(tmp_path):
-    run_c_program(build_c_program("allocator_scenario_test.c", tmp_path, uses=USES))
+@pytest.mark.parametrize("subject", ["scenario", "lending", "spilling"])
+def test_scenarios(tmp_path, subject):
+    run_c_program(build_c_program(f"allocator_{subject}_test.c", tmp_path, uses=USES))
 
 
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])

@@ -1,82 +1,9 @@
-/* One scenario for each behaviour of the allocator. The reference model also checks each
- * scenario. */
+/* One scenario for each behaviour of the allocator, apart from lending and spilling. */
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "alloc/types.h"
-#include "allocator_model.h"
-
-static const tm_pool_id POOL = {0, 1};
-static model fixture;
-
-static void
-start(size_t total_mib)
-{
-    tm_simulated_options device = {MODEL_DEVICES, total_mib * TM_MIB, .granule_bytes = 2 * TM_MIB,
-                                   .host_bytes = TM_GIB};
-    model_start(&fixture, &device, &(tm_allocator_options){0});
-}
-
-static tm_alloc_failure failure;
-
-static uintptr_t
-try_bytes(size_t size_bytes, tm_stream stream)
-{
-    uintptr_t address = tm_allocator_alloc(fixture.allocator, 0, size_bytes, stream, 0, &failure);
-    if (address != 0) {
-        model_block *block = model_find(&fixture, address);
-        block->last_work[stream] =
-            tm_simulated_touch(fixture.driver, user_stream((int)stream), address, size_bytes);
-    }
-    return address;
-}
-
-static uintptr_t
-take_mib(size_t size_mib, tm_stream stream)
-{
-    uintptr_t address = try_bytes(size_mib * TM_MIB, stream);
-    CHECK(address != 0);
-    return address;
-}
-
-static void
-give(uintptr_t address)
-{
-    CHECK(tm_allocator_free(fixture.allocator, address));
-}
-
-static tm_allocator_stats
-stats(void)
-{
-    tm_allocator_stats out;
-    tm_allocator_get_stats(fixture.allocator, 0, &out);
-    return out;
-}
-
-static size_t
-reserved_mib(void)
-{
-    return (size_t)stats().torch.reserved_bytes.pools[TM_POOL_ALL].current / TM_MIB;
-}
-
-static void
-finish_all_work(void)
-{
-    tm_simulated_finish(fixture.driver, NULL, UINT64_MAX);
-}
-
-static void
-empty_cache(void)
-{
-    CHECK(tm_allocator_empty_cache(fixture.allocator, NULL) == TM_OK);
-}
-
-static bool
-accept_all(void *context, tm_stream stream)
-{
-    (void)context, (void)stream;
-    return true;
-}
+#include "allocator_scenarios.h"
 
 static uintptr_t
 take_from_pool(tm_pool_id pool, size_t size_mib)
@@ -131,119 +58,6 @@ moves_can_be_forbidden(void)
     fragment(false);
     take_mib(64, 0);
     CHECK(stats().page_moves == 0 && stats().num_alloc_retries == 1);
-}
-
-static void
-pages_leave_an_unlisted_stream_only_through_the_driver(void)
-{
-    start(250);
-    give(take_mib(100, 1));
-    finish_all_work();
-    give(take_mib(100, 0));
-    CHECK(reserved_mib() == 200 && tm_simulated_inspect(fixture.driver).synchronizations == 0);
-    take_mib(100, 2);
-    CHECK(reserved_mib() == 100 && stats().num_alloc_retries == 1 && stats().page_moves == 0);
-}
-
-static void
-start_lending(void)
-{
-    start(1024);
-    fixture.lends = true;
-    list_streams(fixture.allocator);
-}
-
-/* Leaves 100 MiB idle on stream 1, which has moved on to its next request. */
-static void
-leave_idle_memory(void)
-{
-    uintptr_t block = take_mib(100, 1);
-    give(block);
-    take_mib(1, 1);
-}
-
-static void
-a_page_is_lent_once_every_stream_has_finished(void)
-{
-    start_lending();
-    tm_stream_ref owner = user_stream(1), reader = user_stream(2);
-    tm_simulated_queue(fixture.driver, reader);
-    leave_idle_memory();
-    take_mib(10, 0);
-    tm_simulated_finish(fixture.driver, &owner, UINT64_MAX);
-    take_mib(10, 0);
-    CHECK(reserved_mib() == 120);
-    tm_simulated_finish(fixture.driver, &reader, UINT64_MAX);
-    take_mib(90, 0);
-    CHECK(reserved_mib() == 120 && tm_simulated_inspect(fixture.driver).synchronizations == 0);
-}
-
-static void
-a_busy_stream_lends_what_it_has_finished_with(void)
-{
-    start_lending();
-    take_mib(2, 0);
-    leave_idle_memory();
-    for (int request = 0; request < 20; request++)
-        give(take_mib(1, 1));
-    finish_all_work();
-    uintptr_t in_use = take_mib(40, 1);
-    give(in_use);
-    take_mib(100, 0);
-    CHECK(reserved_mib() >= 142 && reserved_mib() <= 144);
-}
-
-static void
-a_kernel_may_follow_its_blocks_free(void)
-{
-    start_lending();
-    give(take_mib(100, 1));
-    finish_all_work();
-    take_mib(50, 0);
-    CHECK(reserved_mib() == 150);
-}
-
-static void
-a_loop_over_streams_goes_on_sharing(void)
-{
-    start_lending();
-    int64_t moves = 0;
-    for (int step = 0; step < 90; step++) {
-        tm_stream stream = (tm_stream)step % MODEL_STREAMS;
-        give(take_mib(200, stream));
-        give(take_mib(1, stream));
-        finish_all_work();
-        moves = step == 60 ? stats().page_moves : moves;
-    }
-    CHECK(reserved_mib() < 220 && stats().page_moves == moves);
-}
-
-static void
-nothing_is_lent_beside_an_unlisted_stream(void)
-{
-    start_lending();
-    tm_stream_ref external = {0, 99};
-    CHECK(tm_allocator_record_stream(fixture.allocator, take_mib(2, 0), external, NULL) == TM_OK);
-    leave_idle_memory();
-    finish_all_work();
-    take_mib(50, 0);
-    CHECK(reserved_mib() == 152);
-}
-
-static void
-an_unlisted_stream_is_remembered_after_a_flush(void)
-{
-    start_lending();
-    tm_allocator_set_hook(fixture.allocator, NULL, NULL, 0); /* The model has no such stream. */
-    give(tm_allocator_alloc(fixture.allocator, 0, TM_MIB, 99, 0, &failure));
-    empty_cache();
-    tm_allocator_reset_peaks(fixture.allocator, 0);
-    tm_allocator_reset_accumulated(fixture.allocator, 0);
-    tm_allocator_set_hook(fixture.allocator, model_follow, &fixture, TM_ALLOC_EVERY_EVENT);
-    leave_idle_memory();
-    finish_all_work();
-    take_mib(50, 0);
-    CHECK(reserved_mib() == 150);
 }
 
 static uint64_t
@@ -696,133 +510,6 @@ the_validator_notices_damage(void)
     }
 }
 
-static size_t
-host_mib(void)
-{
-    return tm_simulated_inspect(fixture.driver).host_used_bytes / TM_MIB;
-}
-
-static void
-start_spilling(size_t total_mib, size_t spill_mib)
-{
-    start(total_mib);
-    CHECK(tm_allocator_set_spill_limit(fixture.allocator, 0, spill_mib * TM_MIB, NULL) == TM_OK);
-}
-
-static void
-make_many_small_requests(void)
-{
-    for (int request = 0; request < 600; request++)
-        give(take_mib(2, 0));
-}
-
-static void
-only_the_overflow_spills_and_it_comes_back(void)
-{
-    start_spilling(100, 30);
-    give(take_mib(20, 1)); /* Another stream's idle memory is used first. */
-    uintptr_t resident = take_mib(60, 0), spike = take_mib(60, 0);
-    CHECK(reserved_mib() == 100 && host_mib() == 20 && stats().num_spills == 1);
-    CHECK(try_bytes(12 * TM_MIB, 0) == 0 && failure.oom.spilled_bytes == 20 * TM_MIB);
-    CHECK(tm_allocator_pin(fixture.allocator, spike, NULL, NULL) == TM_UNSUPPORTED);
-    CHECK(tm_allocator_pin(fixture.allocator, resident, NULL, NULL) == TM_OK);
-
-    /* What is made after the spike gets the device's pages, although host pages are idle. */
-    give(spike);
-    uintptr_t state = take_mib(30, 0);
-    CHECK(host_mib() == 20 && tm_allocator_pin(fixture.allocator, state, NULL, NULL) == TM_OK);
-    make_many_small_requests();
-    CHECK(host_mib() == 0 && stats().spilled_bytes.peak == 20 * (int64_t)TM_MIB);
-    uint64_t calls = tm_simulated_inspect(fixture.driver).calls;
-    make_many_small_requests();
-    CHECK(tm_simulated_inspect(fixture.driver).calls == calls);
-}
-
-static void
-host_pages_stay_while_every_step_spills(void)
-{
-    start_spilling(100, 30);
-    take_mib(60, 0);
-    for (int step = 0; step < 4; step++) {
-        give(take_mib(60, 0));
-        make_many_small_requests();
-        CHECK(host_mib() == (step == 0 ? 0 : 20));
-    }
-    make_many_small_requests();
-    make_many_small_requests();
-    CHECK(host_mib() == 0);
-}
-
-static void
-what_outlives_a_spike_comes_back_when_there_is_room(void)
-{
-    start_spilling(100, 30);
-    uintptr_t spike = take_mib(100, 0), state = take_mib(20, 0), shared = take_mib(4, 0);
-    CHECK(tm_allocator_record_stream(fixture.allocator, shared, user_stream(1), NULL) == TM_OK);
-    CHECK(tm_allocator_bring_back(fixture.allocator, NULL) == TM_OK && host_mib() == 24);
-    give(spike);
-    CHECK(tm_allocator_bring_back(fixture.allocator, NULL) == TM_OK);
-    CHECK(host_mib() == 4 && reserved_mib() == 100);
-    give(state); /* The model checks here that its contents are the same. */
-}
-
-static void
-nothing_comes_back_under_a_peer(void)
-{
-    start_spilling(100, 30);
-    uintptr_t spike = take_mib(100, 0);
-    take_mib(20, 0);
-    give(spike);
-    CHECK(tm_allocator_enable_peer(fixture.allocator, 0, 1, TM_PEER_REQUIRED, NULL) == TM_OK);
-    CHECK(tm_allocator_bring_back(fixture.allocator, NULL) == TM_OK && host_mib() == 20);
-}
-
-static void
-a_spike_leaves_the_driver_a_margin(void)
-{
-    start_spilling(1024, 100);
-    take_mib(1000, 0);
-    take_mib(50, 0);
-    take_mib(4, 0);
-    CHECK(reserved_mib() == 1016 && host_mib() == 38);
-    take_mib(62, 0);
-    take_mib(8, 0);
-    CHECK(reserved_mib() == 1024 && host_mib() == 100);
-}
-
-static void
-what_others_hold_on_to_never_spills(void)
-{
-    start_spilling(100, 100);
-    take_mib(100, 0);
-    CHECK(tm_allocator_begin_capture(fixture.allocator, 0, NULL) == TM_OK);
-    CHECK(try_bytes(TM_MIB, 0) == 0);
-    tm_allocator_end_capture(fixture.allocator, 0);
-    tm_stream_filter filter = {.accepts = accept_all};
-    CHECK(tm_allocator_begin_pool(fixture.allocator, 0, POOL, filter, NULL) == TM_OK);
-    CHECK(try_bytes(TM_MIB, 0) == 0);
-    CHECK(tm_allocator_end_pool(fixture.allocator, 0, POOL, NULL) == TM_OK);
-    tm_allocator_allow_moves(fixture.allocator, false);
-    CHECK(try_bytes(TM_MIB, 0) == 0 && host_mib() == 0);
-    tm_allocator_allow_moves(fixture.allocator, true);
-    CHECK(try_bytes(TM_MIB, 0) != 0 && host_mib() == 2);
-}
-
-static void
-a_spilled_block_that_a_capture_saw_stays_mapped(void)
-{
-    start_spilling(100, 100);
-    uintptr_t resident = take_mib(100, 0), spilled = take_mib(10, 0);
-    CHECK(tm_allocator_begin_capture(fixture.allocator, 0, NULL) == TM_OK);
-    tm_allocator_end_capture(fixture.allocator, 0);
-    give(spilled);
-    give(resident);
-    make_many_small_requests();
-    CHECK(host_mib() == 10);
-    empty_cache();
-    CHECK(host_mib() == 0);
-}
-
 int
 main(void)
 {
@@ -830,13 +517,6 @@ main(void)
         holes_are_joined_without_waiting,
         pinned_pages_stay_until_the_cache_is_emptied,
         moves_can_be_forbidden,
-        pages_leave_an_unlisted_stream_only_through_the_driver,
-        a_page_is_lent_once_every_stream_has_finished,
-        a_busy_stream_lends_what_it_has_finished_with,
-        a_kernel_may_follow_its_blocks_free,
-        a_loop_over_streams_goes_on_sharing,
-        nothing_is_lent_beside_an_unlisted_stream,
-        an_unlisted_stream_is_remembered_after_a_flush,
         an_unknown_reader_keeps_its_addresses,
         pages_that_a_capture_saw_stay_where_they_are,
         a_flush_leaves_a_capturing_peer_alone,
@@ -856,19 +536,8 @@ main(void)
         a_full_shared_device_is_left_as_it_was,
         a_loop_comes_to_need_no_driver,
         a_forked_child_leaves_the_driver_alone,
-        only_the_overflow_spills_and_it_comes_back,
-        host_pages_stay_while_every_step_spills,
-        what_outlives_a_spike_comes_back_when_there_is_room,
-        nothing_comes_back_under_a_peer,
-        a_spike_leaves_the_driver_a_margin,
-        what_others_hold_on_to_never_spills,
-        a_spilled_block_that_a_capture_saw_stays_mapped,
         the_validator_notices_damage,
     };
     the_simulated_driver_rejects_misuse();
-    for (size_t index = 0; index < TM_COUNT_OF(scenarios); index++) {
-        scenarios[index]();
-        model_finish(&fixture);
-    }
-    return 0;
+    return run_scenarios(scenarios, TM_COUNT_OF(scenarios));
 }

@@ -27,8 +27,8 @@ def survive_a_spike():
     assert [str(each.message)[:13] for each in caught] == ["a GPU is full"]
     assert (torch.cuda.memory_reserved(), spilled()) == (64 * MIB, 28 * MIB)
     assert trace.peak("cuda").bytes == torch.cuda.memory_allocated() == 92 * MIB
-    assert trace.peak("cuda").spilled_bytes == 28 * MIB
-    assert "at least 28.0 MiB had spilled" in " ".join(str(trace).split())
+    assert trace.peak("cuda").max_spilled_bytes == 28 * MIB
+    assert "so 28.0 MiB spilled" in " ".join(str(trace).split())
     assert "spilled to the host" in trace._repr_html_()
     assert "92.0 MiB" in str(trace) and "92.00 MiB" in str(torchmem.MemoryProbe().snapshot())
     with pytest.raises(torch.OutOfMemoryError, match=r"0 bytes is reserved .* hold 28\.00 MiB"):

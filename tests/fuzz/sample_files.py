@@ -52,6 +52,7 @@ def write_traces(directory: Path):
     _write_keyframe(directory / "keyframe")
     (directory / "version-1").write_bytes((DATA / "trace-v1.tmem").read_bytes())
     (directory / "version-2").write_bytes((DATA / "trace-v2.tmem").read_bytes())
+    (directory / "gpu").write_bytes((DATA / "trace-gpu-v2.tmem").read_bytes())
     (directory / "job").write_bytes((DATA / "trace-job-v2.tmem").read_bytes())
 
 

@@ -10,6 +10,7 @@ import torch
 import torchmem
 from recording_support import made, mlp
 from support import DATA, run, run_python
+from torchmem._predict.replay import replay
 
 
 def everything(trace):
@@ -135,3 +136,18 @@ def test_format_version_2_still_opens():
         ("allocated", 1 << 15, None),
         ("external", 1 << 14, None),
     ]
+
+
+def test_format_version_2_keeps_a_gpus_requests():
+    trace = torchmem.load(DATA / "trace-gpu-v2.tmem")
+    result = replay(trace)
+    assert (result.streams, result.pools, result.peak_requested) == (2, 1, 12 * ((20 << 20) + 1))
+    assert trace.peak().max_spilled_bytes == 74 << 20
+
+
+def test_a_trace_from_aarch64_opens_anywhere():
+    """The other samples were written on x86-64. These figures are those that its writer saw."""
+    trace = torchmem.load(DATA / "trace-aarch64-v2.tmem")
+    assert (trace.complete, trace.peak().bytes, len(trace.ops)) == (True, 49416, 56)
+    assert trace.duration == pytest.approx(0.196771278)
+    assert next(op for op in trace.ops if op.name == "aten::linear").inputs[0].sizes == [32, 64]

@@ -26,6 +26,7 @@ static struct {
     void **vtable;
     tm_cxx_object *self;
     size_t limits_bytes[TM_MAX_DEVICES], spill_limits_bytes[TM_MAX_DEVICES];
+    size_t reported_spills_bytes[TM_MAX_DEVICES]; /* each under its device's lock */
     atomic_bool watches_every_event, has_spilled;
 
     void *create_pluggable; /* takes two std::functions, and returns a shared_ptr */
@@ -38,6 +39,17 @@ static struct {
 } slots;
 
 /* ---- Events ---- */
+
+static void
+note_spilled_bytes(int device, size_t spilled_bytes)
+{
+    if (spilled_bytes == lifecycle.reported_spills_bytes[device])
+        return;
+    lifecycle.reported_spills_bytes[device] = spilled_bytes;
+    tm_cuda_seam_report_spilled(device, spilled_bytes);
+    if (!atomic_exchange(&lifecycle.has_spilled, true))
+        tm_torch.options.tell_of_spill();
+}
 
 static void
 on_event(void *context TM_UNUSED, const tm_alloc_event *event)
@@ -56,8 +68,7 @@ on_event(void *context TM_UNUSED, const tm_alloc_event *event)
             tm_should_collect_shared = true;
         if (tm_torch.device_count > 1)
             tm_should_check_peers = true;
-        if (event->spilled_bytes != 0 && !atomic_exchange(&lifecycle.has_spilled, true))
-            tm_torch.options.tell_of_spill();
+        note_spilled_bytes(event->device, event->spilled_bytes);
     }
     if (TM_UNLIKELY(lifecycle.watches_every_event))
         tm_history_note(event);

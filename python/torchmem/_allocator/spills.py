@@ -1,18 +1,16 @@
 """The Python side of spilling: whether the driver can, the warning, and when pages may return."""
 
-import contextlib
 import functools
 import os
 import subprocess
 import sys
 import threading
-from pathlib import Path
 from types import FrameType
 
 from torchmem import _core
 from torchmem._base.errors import UnsupportedError, warn_harmlessly
 from torchmem._base.undisturbed import uninterrupted
-from torchmem._core import cuda_allocator
+from torchmem._core import cuda_allocator, host
 from torchmem._core.interpreter import call_alone
 
 _TRIAL = """
@@ -22,7 +20,7 @@ spec.loader.exec_module(core)
 print(core.cuda_allocator.try_host_page() or "")
 """
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
-# The standard library's functions in which a thread blocks without having called into torch.
+# Functions in which a thread blocks without being in an op.
 _WAITS = {
     ("threading.py", "wait"),
     ("threading.py", "join"),
@@ -35,8 +33,10 @@ _WAITS = {
     ("multiprocessing/connection.py", "_recv"),
     ("multiprocessing/pool.py", "_handle_tasks"),
     ("multiprocessing/synchronize.py", "__enter__"),
+    ("torch/_inductor/compile_worker/subproc_pool.py", "_recv_msg"),
+    ("torch/_inductor/compile_worker/timer.py", "check"),
 }
-_NATIVE_WORKERS = "pt_thread_pool"  # These run TorchScript's forks and RPCs.
+_NATIVE_WORKERS = b"pt_thread_pool"  # These run TorchScript's forks and RPCs.
 
 
 @functools.cache
@@ -61,15 +61,8 @@ def warn() -> None:
 
 def _is_waiting(frame: FrameType) -> bool:
     file = frame.f_code.co_filename.removeprefix(_STANDARD_LIBRARY + os.sep)
+    file = file.rpartition("-packages/")[2]
     return (file, frame.f_code.co_name) in _WAITS
-
-
-def _has_native_workers() -> bool:
-    for name in Path("/proc/self/task").glob("*/comm"):
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            if name.read_text(errors="replace").strip() == _NATIVE_WORKERS:
-                return True
-    return False
 
 
 @uninterrupted
@@ -90,5 +83,6 @@ def bring_back() -> None:
     import torch
 
     has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
-    if has_gil and torch._C._current_graph_task_id() == -1 and not _has_native_workers():
+    is_in_backward = torch._C._current_graph_task_id() != -1
+    if has_gil and not is_in_backward and _NATIVE_WORKERS not in host.thread_names():
         call_alone(_bring_back_if_alone)

@@ -21,6 +21,7 @@ from torchmem._document import Displayed
 from torchmem._document import blocks as doc
 from torchmem._hooks import autograd, checks, values
 from torchmem._hooks.watch import Watch, find_block, live_blocks, next_serial
+from torchmem._predict.replay import replay
 
 _PURPOSES = {
     "cpu": "sees CPU allocations",
@@ -40,10 +41,12 @@ _PURPOSES = {
     "cpu-allocator": "serves CPU tensors after install()",
     "cuda": "sees CUDA allocations",
     "workspace": "tells cuBLAS workspaces from tensors",
+    "requests": "sees streams, pools and unrounded sizes, for replays",
     "counters": "reads CUDA's counters quickly",
     "failures": "explains CUDA's out-of-memory errors",
     "driver": "itemises what the driver charges the process",
     "cuda-allocator": "serves CUDA tensors after install()",
+    "lending": "lets that allocator share memory between streams",
 }
 
 _INSTALL = """
@@ -53,6 +56,16 @@ torchmem.install(device)
 before = torchmem.memory_reserved(device)
 assert torch.ones(1 << 22, device=device).sum().item() == 1 << 22, "a known sum was wrong"
 assert torchmem.max_memory_reserved(device) > before, "a known allocation was not served"
+"""
+
+_LEND = """
+import torch, torchmem
+torchmem.install("cuda")
+for _ in range(2):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.empty(1 << 24, device="cuda")
+        torch.empty(1, device="cuda")
+assert torchmem.max_memory_reserved("cuda") < 1 << 27, "an idle stream kept its memory"
 """
 
 _JOB = """
@@ -91,11 +104,9 @@ class Diagnosis(Displayed):
         return doc.Document([doc.Finding(summary), doc.Table(["Seam", "Status", ""], rows, "lll")])
 
 
-def _try_allocator(device: str) -> str | None:
+def _try_allocator(device: str, program: str = _INSTALL) -> str | None:
     """Runs in a subprocess, because install() cannot be undone."""
-    result = subprocess.run(
-        [sys.executable, "-c", _INSTALL, device], capture_output=True, text=True
-    )
+    result = subprocess.run([sys.executable, "-c", program, device], capture_output=True, text=True)
     if result.returncode == 0:
         return None
     return (result.stderr.strip().splitlines() or [f"exit status {result.returncode}"])[-1]
@@ -150,6 +161,13 @@ def _try_workspace() -> str | None:
     return None if is_tagged else "workspaces will count as the output of the first matrix product"
 
 
+def _try_requests() -> str | None:
+    with torchmem.record(stacks=False) as trace:
+        torch.empty(1031, dtype=torch.uint8, device="cuda")
+    new_bytes = replay(trace, device="cuda").peak_requested - trace.peak("cuda").start_bytes
+    return None if new_bytes == 1031 else "replays will use rounded sizes, and may lack pools"
+
+
 def _try_counters() -> str | None:
     torch.empty(1, device="cuda")
     torchmem.memory_allocated(0)
@@ -186,9 +204,11 @@ def diagnose() -> Diagnosis:
     on_gpu: dict[str, Callable[[], str | None]] = {
         "cuda": _try_cuda,
         "workspace": _try_workspace,
+        "requests": _try_requests,
         "counters": _try_counters,
         "failures": _try_failures,
         "cuda-allocator": lambda: _try_allocator("cuda"),
+        "lending": lambda: _try_allocator("cuda", _LEND),
     }
     with warnings.catch_warnings(action="ignore", category=TorchmemWarning):
         for seam, attempt in on_gpu.items():

@@ -6,3 +6,6 @@ def resident_bytes() -> tuple[int, int] | None:
 
 def process_age() -> float | None:
     """Seconds since this process started. None where /proc is not mounted."""
+
+def thread_names() -> list[bytes]:
+    """The names that the kernel has for this process's threads."""

@@ -271,7 +271,8 @@ def gpu_room_bytes(device: str) -> int | None:
         free, total = torch.cuda.mem_get_info(index)
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(index))
         most = min(free + memory_reserved(device), allowed, cuda_allocator.limit(index))
-        return max(most - max_memory_allocated(device), 0)
+        peak = max_memory_allocated(device)  # It is above the most if it spilled.
+        return max(most - (peak if peak < most else memory_allocated(device)), 0)
     except RuntimeError:  # CUDA has failed, or this allocator keeps no statistics.
         return None
 

@@ -32,6 +32,7 @@ class DeviceSummary(NamedTuple):
     peak_event: int
     allocation_count: int
     largest_activation_bytes: int = 0
+    peak_spilled_bytes: int = 0  # in the events that the trace still holds
 
 
 class ModuleRow(NamedTuple):

@@ -38,8 +38,9 @@ class Peak(Displayed):
         self.device = device_name(device.device)
         self.start_bytes = device.start_bytes
         self.end_bytes = device.end_bytes
-        # Only an allocator that spills has less reserved than is alive. Others may not say at all.
-        self.spilled_bytes = max(self.bytes - reserved_bytes, 0) if reserved_bytes else 0
+        # If the spill's own events were dropped, what the device had no room for still shows it.
+        overflow = self.bytes - reserved_bytes if reserved_bytes else 0
+        self.max_spilled_bytes = max(device.peak_spilled_bytes, overflow)
         self.reserved_bytes = reserved_bytes or self.bytes
         self.max_reserved_bytes = max(device.peak_reserved_bytes, self.reserved_bytes)
         self._cause = None if cause is None else Allocation(data, cause)
@@ -105,7 +106,7 @@ class Peak(Displayed):
     def to_dict(self) -> dict[str, Any]:
         fields = (
             *("device", "bytes", "start_bytes", "end_bytes", "reserved_bytes"),
-            *("max_reserved_bytes", "spilled_bytes", "count", "time"),
+            *("max_reserved_bytes", "max_spilled_bytes", "count", "time"),
             *("op", "module", "line", "phase", "label"),
         )
         groups = {

@@ -92,11 +92,9 @@ def finding(peak: "Peak") -> str:
     sentence += f" The largest part is {_NOUNS[largest.key]}, {share(largest.bytes, peak.bytes)}."
     if peak.phase is not None and peak.start_bytes:
         sentence += f" {format_size(peak.start_bytes)} was alive when {start} began."
-    if peak.spilled_bytes:
-        sentence += (
-            f" The device was full, so at least {format_size(peak.spilled_bytes)} had spilled to "
-            "the host."
-        )
+    if peak.max_spilled_bytes:
+        size = format_size(peak.max_spilled_bytes)
+        sentence += f" The device was full, so {size} spilled to the host."
     return sentence
 
 

@@ -62,7 +62,9 @@ class View {
     this.axes = { weighted: weightedAxis(live), events: this.moments.position, time: this.seconds };
     this.hasTimes = this.seconds[this.last] > 0;
     this.hasReserved = this.moments.reserved_bytes.some(Boolean);
-    this.hasSpilled = this.moments.reserved_bytes.some((bytes, at) => bytes > 0 && bytes < live[at]);
+    // A partial history may have too little reserved for another reason.
+    this.hasSpilled =
+      this.source === "trace" && this.moments.reserved_bytes.some((bytes, at) => bytes > 0 && bytes < live[at]);
     this.failed = new Map(this.failures.map(([position, bytes]) => [this.at(position), bytes]));
     /** Each grouping's heading. Only traces know modules; elsewhere that column has functions. */
     this.groupings =
