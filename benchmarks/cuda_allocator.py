@@ -6,7 +6,8 @@
     python benchmarks/cuda_allocator.py long        the same for two jobs of 20 s or more
     python benchmarks/cuda_allocator.py stall       a cached request during another thread's miss
 
-Each allocator has a process, and they take turns. Times are medians.
+Each allocator has a process, and they take turns. Times are medians, or nan for a job that ran out
+of memory.
 
 `events` replays each trace through torch's allocator interface, with no kernels. Its first pass
 starts from an empty cache, and so is all that the allocator costs that job on the host.
@@ -24,6 +25,7 @@ import functools
 import gc
 import json
 import lzma
+import math
 import os
 import statistics
 import subprocess
@@ -155,7 +157,10 @@ def measure_job(job):
     before = activity()
     torch.manual_seed(0)
     start = time.perf_counter()
-    getattr(stream_workloads if job in STREAM_JOBS else workloads, job)()
+    try:
+        getattr(stream_workloads if job in STREAM_JOBS else workloads, job)()
+    except torch.OutOfMemoryError:
+        start = math.nan
     torch.cuda.synchronize()
     return {
         "seconds": time.perf_counter() - start,
