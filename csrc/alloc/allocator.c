@@ -41,7 +41,8 @@ static tm_status
 serve(tm_device *device, const request *wanted, tm_block **out, tm_error *error)
 {
     tm_pool *pool = tm_pool_for_stream(device, wanted->stream);
-    tm_arena *arena = tm_arena_get(device, pool, wanted->stream, wanted->size_class, wanted->spills);
+    tm_arena *arena =
+        tm_arena_get(device, pool, wanted->stream, wanted->size_class, wanted->spills);
     if (arena == NULL || !tm_blocks_reserve(device, 2))
         return tm_fail_no_memory(error);
     if (arena->timeline != NULL)
@@ -49,7 +50,7 @@ serve(tm_device *device, const request *wanted, tm_block **out, tm_error *error)
     if (tm_aliases_are_ageing(arena))
         tm_aliases_count_request(device, arena);
     else if (device->scopes.count == 0 && !arena->is_plain && device->spilling.countdown == 0 &&
- !device->lending.times_pages)
+             !device->lending.times_pages)
         device->recent_arenas[wanted->size_class == TM_POOL_LARGE] = arena;
 
     tm_block *hole = tm_bins_find(&arena->bins, wanted->size_bytes, SIZE_MAX);

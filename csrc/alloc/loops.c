@@ -101,8 +101,9 @@ tm_loop_return_pages(tm_device *device, tm_block *block, uintptr_t address, uint
         tm_block *gap = gap_of(return_to);
         tm_loop_cancel_return(device, page);
         if (!page->is_pinned)
-            tm_page_place(device,
-                          &(tm_step){return_to->address, return_to->size_bytes, page, return_to, NULL},
-                          block, &gap, NULL);
+            tm_page_place(
+                device,
+                &(tm_step){return_to->address, return_to->size_bytes, page, return_to, NULL}, block,
+                &gap, NULL);
     }
 }

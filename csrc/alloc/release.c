@@ -119,7 +119,8 @@ unmap_aliases(tm_device *device, const tm_arena *arena, tm_error *error)
 }
 
 static tm_status
-release_arena(tm_device *device, tm_arena *arena, size_t goal_bytes, page_choice choice, tm_error *error)
+release_arena(tm_device *device, tm_arena *arena, size_t goal_bytes, page_choice choice,
+              tm_error *error)
 {
     bool releases_pages = is_releasable(arena->pool) && !arena->is_plain;
     for (tm_range *range = arena->ranges; releases_pages && range != NULL; range = range->next) {

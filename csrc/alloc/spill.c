@@ -13,7 +13,7 @@ enum {
     /* If spills come back within half this many requests, as when every step is too large, the wait
      * grows to span the steps. */
     MAX_QUIET_REQUESTS = 32768,
-    /* The driver needs memory of its own during a spike, for page tables and for loading kernels. */
+    /* The driver needs memory of its own during a spike, for page tables and to load kernels. */
     MAX_MARGIN_BYTES = 256 << 20,
     MARGIN_SHARE = 128,
 };
@@ -30,7 +30,8 @@ tm_spill_is_possible(tm_device *device, tm_stream stream)
 size_t
 tm_spill_room(const tm_device *device)
 {
-    return device->spilling.limit_bytes - TM_MIN(device->spilling.limit_bytes, tm_spilled_bytes(device));
+    return device->spilling.limit_bytes -
+           TM_MIN(device->spilling.limit_bytes, tm_spilled_bytes(device));
 }
 
 tm_status
@@ -95,7 +96,8 @@ tm_spill_count_request(tm_device *device)
     spilling->device_bytes = 0;
     tm_release_spilled(device);
     /* What is left may stay for good, so look at it less and less often. */
-    size_t wait = TM_MIN(MAX_QUIET_REQUESTS, TM_MAX(QUIET_REQUESTS, device->clock - spilling->last_at));
+    size_t wait =
+        TM_MIN(MAX_QUIET_REQUESTS, TM_MAX(QUIET_REQUESTS, device->clock - spilling->last_at));
     for (const tm_arena *arena = device->default_pool.arenas; arena != NULL; arena = arena->next)
         if (arena->is_for_spills && arena->reserved_bytes > 0)
             spilling->countdown = wait;

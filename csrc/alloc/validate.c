@@ -29,9 +29,9 @@ check_page(audit *self, const tm_mapping *mapping)
         require(self, other->page == page, "a page lists another's mapping");
         const tm_arena *here = mapping->range->arena, *there = other->range->arena;
         require(self,
-                (here->stream == there->stream || (here->timeline != NULL && there->timeline != NULL)) &&
- here->pool == there->pool &&
-                    here->is_for_spills == there->is_for_spills,
+                (here->stream == there->stream ||
+                 (here->timeline != NULL && there->timeline != NULL)) &&
+                    here->pool == there->pool && here->is_for_spills == there->is_for_spills,
                 "a page has changed its pool, or has been on a stream that is not listed");
     }
     if (page->is_on_host && page->home == mapping) {

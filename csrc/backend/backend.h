@@ -2,9 +2,10 @@
  * device.
  *
  * The allocator calls it on any thread. A device's calls on memory never overlap each other, but
- * calls on events and streams may overlap anything. The backend does whatever its driver needs first, such as setting a context
- * and relaxing the capture mode. A call that fails has changed nothing. Lack of memory or of
- * addresses is TM_OUT_OF_MEMORY; anything else is TM_DRIVER_ERROR. `error` may be NULL. */
+ * calls on events and streams may overlap anything. The backend does whatever its driver needs
+ * first, such as setting a context and relaxing the capture mode. A call that fails has changed
+ * nothing. Lack of memory or of addresses is TM_OUT_OF_MEMORY; anything else is TM_DRIVER_ERROR.
+ * `error` may be NULL. */
 #ifndef TM_BACKEND_BACKEND_H
 #define TM_BACKEND_BACKEND_H
 

@@ -262,7 +262,10 @@ create_page(tm_simulated *self, int device, size_t size_bytes, bool is_on_host, 
     page_record *page = tm_map_insert(&self->pages, self->next_location, NULL);
     if (page == NULL)
         return tm_simulated_leave(self, tm_fail_no_memory(error));
-    *page = (page_record){.location = self->next_location, .size_bytes = size_bytes, .device = device, .is_on_host = is_on_host};
+    *page = (page_record){.location = self->next_location,
+                          .size_bytes = size_bytes,
+                          .device = device,
+                          .is_on_host = is_on_host};
     *out = self->next_location;
     if (is_on_host) {
         self->report.host_used_bytes += size_bytes;
@@ -332,7 +335,8 @@ map(tm_backend *backend, int device, uintptr_t address, size_t size_bytes, tm_pa
         return tm_simulated_leave(self, status);
     page_record *page = find_page(self, device, handle, size_bytes);
     const tm_simulated_span *reservation = tm_simulated_span_at(&self->reservations, address);
-    tm_simulated_span span = {address, size_bytes, device, .page = handle, .location = page != NULL ? page->location : 0};
+    tm_simulated_span span = {address, size_bytes, device, .page = handle,
+                              .location = page != NULL ? page->location : 0};
     if (page == NULL)
         status = tm_simulated_violate(self, "mapping what is not a whole page", error);
     else if (!is_granular(self, address) || reservation == NULL ||

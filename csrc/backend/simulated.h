@@ -35,8 +35,8 @@ void tm_simulated_finish(tm_simulated *self, const tm_stream_ref *stream, uint64
 bool tm_simulated_is_done(tm_simulated *self, tm_stream_ref stream, uint64_t number);
 
 /* Returns a number for the physical memory behind an address, or 0 if there is none. Locations are
- * unique across devices, and only a copy reuses one. *run_bytes is how many bytes from the address on are
- * physically contiguous. */
+ * unique across devices, and only a copy reuses one. *run_bytes is how many bytes from the address
+ * on are physically contiguous. */
 uint64_t tm_simulated_locate(tm_simulated *self, uintptr_t address, size_t *run_bytes);
 
 /* While a device is capturing, recording or polling its events and synchronising it are violations.

@@ -212,7 +212,8 @@ stream_is_idle(tm_backend *backend, int device, tm_stream stream)
     bool is_idle = enter_outside_capture(self, device, NULL) == TM_OK;
     const tm_simulated_stream *found = find_stream(self, (tm_stream_ref){device, stream});
     if (found != NULL)
-        is_idle &= tm_simulated_is_done_locked(self, (tm_simulated_work){found->ref, found->queued});
+        is_idle &=
+            tm_simulated_is_done_locked(self, (tm_simulated_work){found->ref, found->queued});
     tm_simulated_leave(self, TM_OK);
     return is_idle;
 }

@@ -125,9 +125,9 @@ check_unmoved(const model *self, const model_block *block)
     }
 }
 
-/* Checks torch's guarantee that memory serves one pool, and one stream unless streams are listed, until it goes back to the
- * driver. Memory that went back cannot match, because the simulated driver never reuses a
- * location. */
+/* Checks torch's guarantee that memory serves one pool, and one stream unless streams are listed,
+ * until it goes back to the driver. Memory that went back cannot match, because the simulated
+ * driver never reuses a location. */
 static inline void
 check_ownership(model *self, const model_block *block)
 {
@@ -160,12 +160,14 @@ model_add(model *self, const tm_alloc_event *event)
     check_ownership(self, &block);
     for (size_t index = self->blocks.count; index-- > 0;) {
         model_block *other = &self->blocks.items[index];
-        if (other->is_completed && !is_busy(self, other->last_work, -1) && !is_busy(self, other->last_secret_work, -1)) {
+        if (other->is_completed && !is_busy(self, other->last_work, -1) &&
+            !is_busy(self, other->last_secret_work, -1)) {
             TM_VEC_FREE(&other->extents);
             *other = self->blocks.items[--self->blocks.count];
         } else if (shares_memory(&block, other)) {
             CHECK(other->is_completed && !is_busy(self, other->last_work, owner_of(&block)));
-            CHECK(other->stream == block.stream || !is_busy(self, other->last_secret_work, owner_of(&block)));
+            CHECK(other->stream == block.stream ||
+                  !is_busy(self, other->last_secret_work, owner_of(&block)));
         }
     }
     CHECK(TM_VEC_PUSH(&self->blocks, block));

@@ -420,6 +420,7 @@ main(int argc, char **argv)
     }
     printf("{\"moves\": %ld, \"out_of_memory\": %ld, \"retries\": %ld, \"restores\": %ld, "
            "\"failures\": %ld, \"spills\": %ld, \"loans\": %ld, \"returns\": %ld}\n",
-           seen.moves, seen.out_of_memory, seen.retries, seen.restores, seen.failures, seen.spills, seen.loans, seen.returns);
+           seen.moves, seen.out_of_memory, seen.retries, seen.restores, seen.failures, seen.spills,
+           seen.loans, seen.returns);
     return 0;
 }

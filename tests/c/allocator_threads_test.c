@@ -122,7 +122,8 @@ the_cache_serves_others_during_a_miss(tm_backend *backend)
     tm_alloc_failure failure;
     uintptr_t hole = tm_allocator_alloc(allocator, 0, 40 * TM_MIB, 0, 0, &failure);
     CHECK(tm_allocator_alloc(allocator, 0, 2 * TM_MIB, 0, 0, &failure) != 0);
-    CHECK(tm_allocator_free(allocator, tm_allocator_alloc(allocator, 0, 8 * TM_MIB, 1, 0, &failure)));
+    CHECK(
+        tm_allocator_free(allocator, tm_allocator_alloc(allocator, 0, 8 * TM_MIB, 1, 0, &failure)));
     CHECK(tm_allocator_free(allocator, hole));
     /* The small requests take a few of the hole's pages, while the other thread uses the rest. */
     real_backend = *backend;
