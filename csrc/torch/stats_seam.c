@@ -46,8 +46,7 @@ tm_current_cuda_allocator(void)
 static bool
 find_method(void)
 {
-    if (method_index == 0 && tm_current_cuda_allocator() != NULL &&
-        (operator_delete = tm_find_symbol("libc10.so", "_ZdlPv")) != NULL)
+    if (method_index == 0 && (operator_delete = tm_find_symbol("libc10.so", "_ZdlPv")) != NULL)
         method_index = tm_allocator_slot_of("14getDeviceStatsEa");
     return method_index != 0;
 }
@@ -74,11 +73,11 @@ tm_stats_seam_adopt(int device, const tm_device_stats *expected, tm_error *error
     tm_status status = tm_seam_check_enabled("counters", error);
     if (status != TM_OK)
         return status;
-    if (device < 0 || device >= MOST_DEVICES || !find_method())
+    tm_cxx_object *allocator = tm_current_cuda_allocator();
+    if (device < 0 || device >= MOST_DEVICES || allocator == NULL || !find_method())
         return tm_fail(error, TM_UNSUPPORTED, "the allocator's getDeviceStats cannot be found");
 
     uint64_t result[RESULT_WORDS] = {0};
-    tm_cxx_object *allocator = *current_allocator;
     tm_cxx_call_for_result(allocator->vtable[method_index], result, allocator, (int8_t)device);
     for (size_t gap = 0; gap <= TM_DEVICE_STATS_MAP_BYTES; gap += TM_DEVICE_STATS_MAP_BYTES) {
         tm_device_stats stats;

@@ -60,7 +60,7 @@ is_plausible(const stream_list *list, tm_stream known)
 void
 tm_list_streams(tm_torch_stream pool_stream)
 {
-    int device = pool_stream.device.index;
+    int8_t device = pool_stream.device.index;
     tm_allocator *core = tm_torch_core(device);
     tm_devices_with_listed_streams |= (uint64_t)1 << device;
     if (tm_seam_check_enabled("lending", NULL) != TM_OK)
