@@ -12,10 +12,10 @@ of memory.
 `events` replays each trace through torch's allocator interface, with no kernels. Its first pass
 starts from an empty cache, and so is all that the allocator costs that job on the host.
 
-`jobs` first runs each job untimed, to load its kernels, and takes the waste from that run. Each
-timed run starts from an empty cache, so it pays for all of its allocator's growth. It turns off
-cuDNN's attention, which would spend minutes on a plan for each length. It needs transformers,
-torchvision and about 70 GiB.
+`jobs` first runs each job untimed, to load its kernels. Each timed run starts from an empty cache,
+so it pays for all of its allocator's growth. The waste is that of the run that reserved the most.
+It turns off cuDNN's attention, which would spend minutes on a plan for each length. It needs
+transformers, torchvision and about 70 GiB.
 """
 
 import argparse
@@ -254,22 +254,21 @@ def compare_stalls(servers, options, library_path):
 
 
 def compare_jobs(servers, options, job):
-    if job in JOBS or job in STREAM_JOBS:
-        first = ask(servers, "measure_job", job)
+    if job not in LONG_JOBS:
+        ask(servers, "measure_job", job)
     results = take_turns(servers, options, "measure_job", job)
-    if job not in JOBS:  # What these need depends on timing, or on having the device alone.
-        first = {name: max(runs, key=lambda run: run["reserved"]) for name, runs in results.items()}
+    worst = {name: max(runs, key=lambda run: run["reserved"]) for name, runs in results.items()}
     stock_seconds = median(results["default"], "seconds")
     for name, runs in results.items():
         seconds, times = median(runs, "seconds"), [run["seconds"] for run in runs]
-        moves = "; {page_moves} moves, {driver_calls} driver calls".format(**first[name])
+        moves = "; {page_moves} moves, {driver_calls} driver calls".format(**worst[name])
         print(
             f"{job:25} {name:16} {seconds:5.2f} s ({seconds / stock_seconds:.3f}; "
-            f"{min(times):.2f} to {max(times):.2f}), {describe_use(first[name], first['default'])}"
+            f"{min(times):.2f} to {max(times):.2f}), {describe_use(worst[name], worst['default'])}"
             f"{moves if name == 'torchmem' else ''}",
             flush=True,
         )
-    return {name: [first[name], *runs] for name, runs in results.items()}
+    return results
 
 
 def measure(servers, options):
