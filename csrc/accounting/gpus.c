@@ -17,6 +17,10 @@ static struct {
     bool is_confirmed[TM_MOST_GPUS];
 } checked;
 
+/* What torch had reserved before the seam was attached. The seam sees neither that memory nor its
+ * release. */
+static _Atomic(uint64_t) earlier_bytes[TM_MOST_GPUS];
+
 typedef struct {
     tm_gpu_moment now[TM_MOST_GPUS], highest[TM_MOST_GPUS];
     size_t count;
@@ -53,14 +57,20 @@ name_gpus(gpu_levels *gpus, const uint64_t *reserved_bytes)
 }
 
 static void
-read_levels(gpu_levels *gpus, bool wants_highest)
+read_reserved(uint64_t *reserved_bytes)
 {
-    uint64_t reserved_bytes[TM_MOST_GPUS];
     tm_recorder_lock();
     for (int device = 0; device < TM_MOST_GPUS; device++)
         reserved_bytes[device] =
             TM_MAX(tm_recorder.reserved_bytes[device + 1], tm_recorder.live_bytes[device + 1]);
     tm_recorder_unlock();
+}
+
+static void
+read_levels(gpu_levels *gpus, bool wants_highest)
+{
+    uint64_t reserved_bytes[TM_MOST_GPUS];
+    read_reserved(reserved_bytes);
     gpus->count = tm_driver_read(gpus->now, wants_highest ? gpus->highest : NULL);
     name_gpus(gpus, reserved_bytes);
     bool is_blind = gpus->count == 0; /* The seam is off, or does not understand this driver. */
@@ -69,10 +79,15 @@ read_levels(gpu_levels *gpus, bool wants_highest)
             gpus->now[gpus->count++] = (tm_gpu_moment){.device = device};
     for (size_t position = 0; position < gpus->count; position++) {
         tm_gpu_moment *now = &gpus->now[position];
-        /* The seam has not seen what was reserved before it was attached. */
         uint64_t *torch_bytes = &now->owners[TM_OWNER_TORCH].bytes;
-        if (now->device >= 0 && (is_blind || now->owners[TM_OWNER_CONTEXT].bytes < 64 * TM_MIB))
-            *torch_bytes = TM_MAX(*torch_bytes, reserved_bytes[now->device]);
+        if (now->device >= 0 && reserved_bytes[now->device] > *torch_bytes) {
+            /* Torch's figure lags after a release, so we take no more of it than we can lack. */
+            uint64_t unseen_bytes = reserved_bytes[now->device] - *torch_bytes;
+            if (!is_blind)
+                unseen_bytes = TM_MIN(unseen_bytes, (uint64_t)earlier_bytes[now->device]);
+            *torch_bytes += unseen_bytes;
+            gpus->highest[position].owners[TM_OWNER_TORCH].bytes += unseen_bytes;
+        }
         if (is_blind || tm_gpu_moment_total(now) >= tm_gpu_moment_total(&gpus->highest[position]))
             gpus->highest[position] = *now;
         gpus->highest[position].device = now->device;
@@ -110,6 +125,21 @@ complete(tm_gpu_moment *moment, size_t position, uint64_t tensor_bytes)
     moment->tensor_bytes = TM_MIN(tensor_bytes, moment->owners[TM_OWNER_TORCH].bytes);
     moment->unexplained_bytes = checked.unexplained_bytes[position];
     moment->is_confirmed = checked.is_confirmed[position];
+}
+
+tm_status
+tm_gpus_watch_driver(tm_error *error)
+{
+    static bool is_watching;
+    tm_status status = tm_driver_seam_attach(error);
+    if (status != TM_OK || is_watching)
+        return status;
+    is_watching = true;
+    uint64_t reserved_bytes[TM_MOST_GPUS];
+    read_reserved(reserved_bytes);
+    for (int device = 0; device < TM_MOST_GPUS; device++)
+        earlier_bytes[device] = reserved_bytes[device];
+    return TM_OK;
 }
 
 void

@@ -1,10 +1,14 @@
-/* Keeps each GPU's fullest moment in the history, from the driver seam, the ledger and NVML. Only
- * the sampler calls these, under its lock. */
+/* Keeps each GPU's fullest moment in the history, from the driver seam, the ledger and NVML. */
 #ifndef TM_ACCOUNTING_GPUS_H
 #define TM_ACCOUNTING_GPUS_H
 
 #include "accounting/history.h"
+#include "base/status.h"
 
+/* Attaches the driver seam. Call it with the GIL, once the ledger knows what torch has reserved. */
+tm_status tm_gpus_watch_driver(tm_error *error);
+
+/* Only the sampler calls the rest, under its lock. */
 void tm_gpus_start(void);
 
 /* `tensor_peak_bytes` has each device's peak since the last call, at its index plus 1. Returns

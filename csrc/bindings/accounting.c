@@ -1,8 +1,8 @@
 /* torchmem._core.accounting: the sampler of the whole job, its children, and its saved history. */
 #include "bindings/trace_object.h"
 
-#include "accounting/driver_seam.h"
 #include "accounting/exec_seam.h"
+#include "accounting/gpus.h"
 #include "accounting/reports.h"
 #include "accounting/sampler.h"
 #include "cpython/object_seam.h"
@@ -27,7 +27,7 @@ watch_driver(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
     tm_error error;
     if (!tm_process_symbols_init())
         return PyErr_NoMemory();
-    return tm_py_none_or_raise(tm_driver_seam_attach(&error), &error);
+    return tm_py_none_or_raise(tm_gpus_watch_driver(&error), &error);
 }
 
 static PyObject *

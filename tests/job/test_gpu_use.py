@@ -4,8 +4,7 @@ import json
 
 import pytest
 from job_support import MIB, run_job
-
-pytestmark = pytest.mark.gpu
+from support import build_c_program, run_c_program
 
 LIBRARIES = """
     import json, os, subprocess, cupy, torch, torch.distributed as dist
@@ -35,6 +34,7 @@ LIBRARIES = """
 """
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("flags", [[], ["--allocator"]], ids=["stock", "ours"])
 def test_the_driver_s_figure_is_itemised(tmp_path, flags):
     pytest.importorskip("cupy")
@@ -56,6 +56,7 @@ def test_the_driver_s_figure_is_itemised(tmp_path, flags):
     assert (site["device"], site["op"], site["bytes_per_step"]) == ("cuda:0", "cupy", 10 * MIB)
 
 
+@pytest.mark.gpu
 def test_the_async_backend_is_recorded(tmp_path):
     source = """
         import torch, torchmem
@@ -69,3 +70,8 @@ def test_the_async_backend_is_recorded(tmp_path):
     peak = report["peaks"][0]
     assert [peak["bytes"], peak["end_bytes"]] == list(map(int, ran.stdout.split()))
     assert report["host"]["gpus"][0]["parts"]["tensors"] == peak["bytes"]
+
+
+def test_memory_reserved_before_the_recording_is_still_torch_s(tmp_path):
+    uses = ("base", "accounting/gpus.c", "accounting/history.c")
+    run_c_program(build_c_program("gpus_test.c", tmp_path, uses=uses))
