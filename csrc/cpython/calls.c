@@ -21,7 +21,11 @@ static PyObject *step_listener;
  * outer hook stores its module here, so that the inner hook does not report the same call again. */
 static _Thread_local PyObject *entering;
 
-static PyObject *greenlet_name;
+enum {
+    MOST_CALLABLE_LAYERS = 8
+};
+
+static PyObject *greenlet_name, *call_name, *partial_type; /* kept for good */
 static bool follows_greenlets;
 
 /* Identifies the running greenlet by the first chunk of its frame stack, which lives as long as the
@@ -140,6 +144,36 @@ on_inner_module_call(PyObject *function, PyObject *const *arguments, size_t flag
     return call_module(function, arguments, flags, keywords, false);
 }
 
+/* The Python function that calling `callable` enters first, as a borrowed reference, or NULL. This
+ * runs none of the program's code. */
+static PyObject *
+function_behind(PyObject *callable)
+{
+    for (int layers = 0; callable != NULL && layers < MOST_CALLABLE_LAYERS; layers++) {
+        if (PyFunction_Check(callable))
+            return callable;
+        if (PyMethod_Check(callable)) {
+            callable = PyMethod_GET_FUNCTION(callable);
+        } else if (Py_IS_TYPE(callable, (PyTypeObject *)partial_type)) {
+            callable = PyObject_GetAttrString(callable, "func");
+            Py_XDECREF(callable); /* The partial keeps it alive. */
+            PyErr_Clear();
+        } else {
+            callable = _PyType_Lookup(Py_TYPE(callable), call_name);
+        }
+    }
+    return NULL;
+}
+
+static PyObject *
+closure_of_step(PyObject *const *arguments, Py_ssize_t count, PyObject *keywords)
+{
+    for (Py_ssize_t index = 0; keywords != NULL && index < PyTuple_GET_SIZE(keywords); index++)
+        if (PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(keywords, index), "closure") == 0)
+            return function_behind(arguments[count + index]);
+    return count > 1 ? function_behind(arguments[1]) : NULL;
+}
+
 static PyObject *
 on_optimizer_step(PyObject *function, PyObject *const *arguments, size_t flags, PyObject *keywords)
 {
@@ -153,7 +187,10 @@ on_optimizer_step(PyObject *function, PyObject *const *arguments, size_t flags, 
                                 .sequence = -1,
                                 .replaces_op_hook = true};
     tm_recorder_begin(&request);
+    tm_closure outer = tm_recorder_set_closure(
+        (tm_closure){.function = closure_of_step(arguments, PyVectorcall_NARGS(flags), keywords)});
     PyObject *result = plain_entry_point(function, arguments, flags, keywords);
+    tm_recorder_set_closure(outer);
     tm_recorder_end(request.key);
     if (result == NULL)
         return result;
@@ -191,9 +228,10 @@ static PyObject *
 attach(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     PyTypeObject *module_type, *optimizer_type;
-    PyObject *plain, *outer, *inner;
-    if (!PyArg_ParseTuple(arguments, "O!O!O!OO", &PyType_Type, &module_type, &PyType_Type,
-                          &optimizer_type, &PyFunction_Type, &plain, &outer, &inner))
+    PyObject *partial, *plain, *outer, *inner;
+    if (!PyArg_ParseTuple(arguments, "O!O!O!O!OO", &PyType_Type, &module_type, &PyType_Type,
+                          &optimizer_type, &PyType_Type, &partial, &PyFunction_Type, &plain, &outer,
+                          &inner))
         return NULL;
     tm_error error;
     if (tm_seam_check_enabled("modules", &error) != TM_OK)
@@ -201,6 +239,9 @@ attach(PyObject *Py_UNUSED(module), PyObject *arguments)
     plain_entry_point = PyVectorcall_Function(plain);
     if (greenlet_name == NULL && (greenlet_name = PyUnicode_InternFromString("greenlet")) == NULL)
         return NULL;
+    if (call_name == NULL && (call_name = PyUnicode_InternFromString("__call__")) == NULL)
+        return NULL;
+    Py_XSETREF(partial_type, Py_NewRef(partial));
     if (!tm_models_start(module_type, optimizer_type))
         return NULL;
     has_greenlets();

@@ -20,6 +20,14 @@
 #define CODE(frame) ((frame)->f_code)
 #endif
 
+#if PY_VERSION_HEX >= 0x030E0000
+#define FUNCTION(frame) PyStackRef_AsPyObjectBorrow((frame)->f_funcobj)
+#elif PY_VERSION_HEX >= 0x030C0000
+#define FUNCTION(frame) ((frame)->f_funcobj)
+#else
+#define FUNCTION(frame) ((PyObject *)(frame)->f_func)
+#endif
+
 typedef struct {
     char *text; /* owned */
     tm_frame_rank rank;
@@ -200,6 +208,16 @@ current_instruction(void)
     return frame != NULL ? (uintptr_t)INSTRUCTION(frame) : 0;
 }
 
+static bool
+is_running(const void *function, const void *outer_frame)
+{
+    for (_PyInterpreterFrame *frame = (_PyInterpreterFrame *)innermost_frame();
+         frame != NULL && frame != outer_frame; frame = frame->previous)
+        if (!_PyFrame_IsIncomplete(frame) && FUNCTION(frame) == function)
+            return true;
+    return false;
+}
+
 /* The address of a frame's current instruction identifies both its code and its line, so a hash of
  * those addresses identifies the stack. */
 static uint32_t
@@ -292,6 +310,7 @@ tm_frames_attach(tm_recorder_sources *sources, tm_error *error)
     }
     sources->innermost_frame = innermost_frame;
     sources->current_instruction = current_instruction;
+    sources->is_running = is_running;
     sources->capture_stack = capture_stack;
     sources->capture_brief_stack = capture_brief_stack;
     return TM_OK;

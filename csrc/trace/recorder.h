@@ -21,6 +21,8 @@ void tm_recorder_unlock(void);
 typedef struct {
     /* Identifies this thread's innermost frame, for as long as that frame runs; NULL if none. */
     const void *(*innermost_frame)(void);
+    /* Whether one of this thread's frames inside `outer_frame` runs that Python function. */
+    bool (*is_running)(const void *function, const void *outer_frame);
     /* Returns the stack `base`, extended by this thread's frames that are inside `outer_frame`, or
      * by all of its frames if that is NULL. */
     uint32_t (*capture_stack)(uint32_t base, const void *outer_frame);
@@ -77,6 +79,15 @@ bool tm_recorder_is_in_module_call(void);
 
 /* The module that this thread's allocations are charged to, or 0. */
 uint32_t tm_recorder_current_module(void);
+
+/* The function that an optimizer's step was given, and the frame that called the step. */
+typedef struct {
+    const void *function, *outer_frame;
+} tm_closure;
+
+/* Code that this thread runs in the closure is not the optimizer's. Pass a NULL function for none,
+ * and a NULL frame for the innermost. Returns the old setting. */
+tm_closure tm_recorder_set_closure(tm_closure closure);
 
 /* While set, what this thread allocates is a library's workspace. Returns the old setting. */
 bool tm_recorder_set_in_workspace(bool in_workspace);

@@ -45,6 +45,7 @@ typedef struct tm_thread {
     const void *task; /* the greenlet that used this entry last */
     uint32_t number;
     bool in_workspace;
+    tm_closure closure;
     TM_VEC(tm_open_scope) scopes;
     TM_VEC(uint64_t) op_outputs; /* ledger keys that become activations if the op joins a graph */
     TM_VEC(tm_meta_candidate) meta_candidates;

@@ -60,11 +60,35 @@ innermost_frame(void)
                                                        : NULL;
 }
 
+static bool
+is_in_closure(const tm_thread *thread)
+{
+    return thread->closure.function != NULL && tm_recorder.sources.is_running != NULL &&
+           tm_recorder.sources.is_running(thread->closure.function, thread->closure.outer_frame);
+}
+
+tm_closure
+tm_recorder_set_closure(tm_closure closure)
+{
+    tm_recorder_lock();
+    tm_thread *thread = tm_recorder_thread_locked();
+    tm_closure previous = thread->closure;
+    if (closure.outer_frame == NULL)
+        closure.outer_frame = innermost_frame();
+    if (thread->number != 0)
+        thread->closure = closure;
+    tm_recorder_unlock();
+    return previous;
+}
+
 const tm_context *
 tm_scopes_context_locked(const tm_thread *thread)
 {
     TM_ASSERT_RECORDER_LOCKED();
     const tm_open_scope *open = innermost_scope(thread);
+    if (open != NULL && TM_UNLIKELY(open->scope.kind == TM_SCOPE_OPTIMIZER) &&
+        is_in_closure(thread))
+        return &no_context;
     if (open == NULL && tm_recorder.last_in_op != thread && tm_recorder.last_in_op != NULL &&
         tm_recorder.sources.is_op_worker != NULL && tm_recorder.sources.is_op_worker())
         open = innermost_scope(tm_recorder.last_in_op);
@@ -190,7 +214,7 @@ enter_module(const tm_scope_request *request, tm_open_scope *open)
     if (context->phase == TM_PHASE_BACKWARD)
         context->is_recomputation = true;
     else
-        context->phase = TM_PHASE_FORWARD; /* An optimizer's closure calls the model. */
+        context->phase = TM_PHASE_FORWARD; /* An optimizer may call the model itself. */
     open->scope.is_outermost = !context->in_module && context->phase == TM_PHASE_FORWARD;
     if (request->module != 0)
         context->module = request->module;

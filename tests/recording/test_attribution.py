@@ -1,5 +1,7 @@
 """Each allocation is charged to the right category, module, line, op and phase."""
 
+from functools import partial
+
 import pytest
 import torch
 import torchmem
@@ -121,6 +123,50 @@ def test_a_closure_runs_forward_inside_the_optimizer():
     phases = {op.name: op.phase for op in trace.ops}
     assert (phases["aten::linear"], phases["aten::dot"]) == ("forward", "optimizer")
     assert phases["AddmmBackward0"] == "backward"
+
+
+class Closure:
+    def __init__(self, function):
+        self.function = function
+
+    def __call__(self):
+        return self.function()
+
+
+@pytest.mark.parametrize("ops", [True, False])
+@pytest.mark.parametrize(
+    "step",
+    [
+        pytest.param(lambda optimizer, f: optimizer.step(f), id="function"),
+        pytest.param(lambda optimizer, f: optimizer.step(Closure(f)), id="object"),
+        pytest.param(lambda optimizer, f: optimizer.step(Closure(f).__call__), id="method"),
+        pytest.param(lambda optimizer, f: optimizer.step(torch.enable_grad()(f)), id="decorated"),
+        pytest.param(
+            lambda optimizer, f: optimizer.step(closure=partial(Closure.__call__, Closure(f))),
+            id="partial",
+        ),
+    ],
+)
+def test_a_closure_is_charged_as_if_it_ran_before_the_step(step, ops):
+    def record(step):
+        model = nn.Linear(16, 512)
+        optimizer = torch.optim.AdamW(model.parameters())
+
+        def closure():
+            loss = nn.functional.cross_entropy(model(torch.ones(256, 16)), torch.ones(256).long())
+            optimizer.zero_grad()
+            loss.backward()
+
+        with torchmem.record(model, ops=ops) as trace:
+            for _ in range(2):
+                step(optimizer, closure)
+        return [(a.size, a.category, a.phase, a.module) for a in made(trace, "cpu")]
+
+    def run_in_turn(optimizer, closure):
+        closure()
+        optimizer.step()
+
+    assert record(step) == record(run_in_turn)
 
 
 def modules_of(trace, name):

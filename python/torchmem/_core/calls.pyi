@@ -4,7 +4,13 @@ from typing import Any, TypeAlias
 _Listener: TypeAlias = Callable[[str, Any], object]
 
 def attach(
-    module_type: type, optimizer_type: type, plain_function: object, outer: object, inner: object, /
+    module_type: type,
+    optimizer_type: type,
+    partial_type: type,
+    plain_function: object,
+    outer: object,
+    inner: object,
+    /,
 ) -> None: ...
 def detach() -> None: ...
 def hook_step(function: object, /) -> None: ...

@@ -1,6 +1,7 @@
 """Hooks the Python functions that run module calls and optimizer steps."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch.nn import Module
@@ -30,9 +31,8 @@ def _hook_steps(optimizer_type: type) -> None:
 def attach() -> None:
     global _original_wrapper
     functions = vars(Module)
-    calls.attach(
-        Module, Optimizer, attach, functions.get("_wrapped_call_impl"), functions.get("_call_impl")
-    )
+    outer, inner = functions.get("_wrapped_call_impl"), functions.get("_call_impl")
+    calls.attach(Module, Optimizer, partial, attach, outer, inner)
     _hook_steps(Optimizer)
     # Torch wraps a class's step when the class is first instantiated, which may happen later.
     wrapper = vars(Optimizer).get("profile_hook_step")
