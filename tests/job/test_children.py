@@ -179,7 +179,7 @@ COMMANDS = """
         done = subprocess.run(command, shell=isinstance(command, str), env=environment)
         print(done.returncode, flush=True)
     print(subprocess.run([python, "state.py"], close_fds=False).returncode, flush=True)
-    threading.stack_size(32 << 10)
+    threading.stack_size((32 if sys.version_info < (3, 14) else 52) << 10)  # The least allowed.
     small = threading.Thread(target=lambda: print(subprocess.call("echo hi", shell=True)))
     small.start(), small.join()
     os.mkdir("gone"), os.chdir("gone"), os.rmdir("../gone")

@@ -152,7 +152,7 @@ def from_finalizers():
     held, is_running = torch.ones(1000), True
     assert torchmem.memory_allocated and torchmem.record  # Imports them.
     Garbage()
-    gc.set_threshold(50)
+    gc.set_threshold(50, 1)  # The first one may already be in the second generation.
     with torchmem.record(Model()):
         use_everything()
     is_running = False

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from collections import Counter
 
 import pytest
 import torch
@@ -234,7 +235,10 @@ def test_the_meta_device_gives_a_real_runs_peak(make, shape, is_fake, is_built_f
     )
     found, device = sizes(imagined, "category"), imagined.device
     del imagined
-    real = sizes(peak_of("cpu", contextlib.nullcontext()), "category")
+    with torchmem.record() as idle:  # On Python 3.14, torch.profiler leaks other tests' models.
+        held = torch.ones(1)
+    real = Counter(sizes(peak_of("cpu", contextlib.nullcontext()), "category"))
+    real.subtract(sizes(idle.peak(held.device), "category"))
     assert device == "meta"
     for names in (["parameter"], ["activation", "temporary", "gradient", "optimizer_state"]):
         totals = [sum(each.get(name, 0) for name in names) for each in (found, real)]

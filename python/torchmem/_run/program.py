@@ -88,9 +88,18 @@ class _Program:
         return ending
 
 
+def _dedent(source: str) -> str:
+    """As `python -c` does. Importing textwrap would load modules that the program may shadow."""
+    lines = source.split("\n")
+    indents = [line[: -len(text)] for line in lines if (text := line.lstrip(" \t"))]
+    if not (width := len(os.path.commonprefix(indents))):  # noqa: RUF071
+        return source
+    return "\n".join(line[width:] if line.strip(" \t") else "" for line in lines)
+
+
 def _compile_command(source: str) -> "CodeType":
     if sys.version_info >= (3, 14):
-        source = __import__("textwrap").dedent(source)
+        source = _dedent(source)
     code = compile(source, "<string>", "exec", dont_inherit=True)
     if sys.version_info >= (3, 13):  # Tracebacks show the command's lines.
         register = __import__("linecache")._register_code
