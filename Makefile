@@ -117,8 +117,10 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+# conda-forge's build of torch 2.14 leaves a program that DataLoader needs without its permission.
 $(ENVS)/%/conda-meta/history:
 	$(CONDA_CREATE) pip python=$(call python_of,$*) 'pytorch=$(call torch_of,$*).*=cpu*'
+	chmod +x $(ENVS)/$*/bin/torch_shm_manager
 
 # This compiler links against glibc 2.28 on any machine, so a wheel needs no container.
 $(ENVS)/wheel-%/conda-meta/history:

@@ -98,12 +98,15 @@ def test_what_a_signal_handler_raises_reaches_the_program():
         counts["raised"] += 1
         raise TimeoutError
 
+    def wait(raised):  # On Python 3.13, a `try` misses a signal at the end of its own loop.
+        while counts["raised"] == raised:
+            model(None)
+
     def wait_for_timeouts():
         for raised in range(200):
             try:
                 signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)
-                while counts["raised"] == raised:
-                    model(None)
+                wait(raised)
             except TimeoutError:
                 counts["caught"] += 1
 

@@ -33,9 +33,10 @@ _FAILED = 1 << 62
 
 
 def _is_loader_worker() -> bool:
-    return (
-        getattr(sys.modules.get("torch.utils.data._utils.worker"), "_worker_info", None) is not None
-    )
+    """Torch's `get_worker_info` would not do, since 2.14 clears it before the worker exits."""
+    module = sys.modules.get("multiprocessing.process")
+    target = getattr(module.current_process(), "_target", None) if module else None
+    return getattr(target, "__module__", None) == "torch.utils.data._utils.worker"
 
 
 class ChildObserver:
