@@ -33,10 +33,14 @@ _FAILED = 1 << 62
 
 
 def _is_loader_worker() -> bool:
-    """Torch's `get_worker_info` would not do, since 2.14 clears it before the worker exits."""
+    """Other libraries' loaders set torch's mark too. Torch 2.14 clears it before its workers exit,
+    so those are also recognised by the function that they run."""
+    name = "torch.utils.data._utils.worker"
+    if getattr(sys.modules.get(name), "_worker_info", None) is not None:
+        return True
     module = sys.modules.get("multiprocessing.process")
     target = getattr(module.current_process(), "_target", None) if module else None
-    return getattr(target, "__module__", None) == "torch.utils.data._utils.worker"
+    return getattr(target, "__module__", None) == name
 
 
 class ChildObserver:
