@@ -124,6 +124,25 @@ def test_workers_of_every_epoch_fold_into_one_row_and_leave_no_files(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["job.py", "job.tmem"]
 
 
+def test_another_library_s_loader_workers_fold_into_that_row(tmp_path):
+    source = """
+        import multiprocessing, types, torch
+        from torch.utils.data._utils import worker
+
+        def load(number):
+            worker._worker_info = types.SimpleNamespace(id=number, num_workers=3)
+            torch.ones(1000).sum()
+
+        for number in range(3):
+            process = multiprocessing.get_context("fork").Process(target=load, args=(number,))
+            process.start()
+            process.join()
+    """
+    _, report = run_job(tmp_path, source)
+    groups = [(one["name"], one["count"]) for one in report["host"]["processes"]]
+    assert groups == [("DataLoader workers", 3)]
+
+
 def test_pages_copied_on_write_are_named_with_their_objects(tmp_path):
     ran, report = run_job(tmp_path, workers("100_000", "1", "0.02"))
     site = report["growth"]["sites"][0]
