@@ -15,7 +15,8 @@ void tm_gpus_start(void);
  * whether the history has changed. */
 bool tm_gpus_measure(tm_job_history *history, const uint64_t *tensor_peak_bytes, bool is_last);
 
-/* Keeps the device's present state as that of the latest failed request. */
-void tm_gpus_note_failure(tm_job_history *history, int device);
+/* Keeps the device's present state as that of the latest failed request. Torch has just emptied its
+ * cache without an event, so the caller says what it still reserves. */
+void tm_gpus_note_failure(tm_job_history *history, int device, uint64_t reserved_bytes);
 
 #endif

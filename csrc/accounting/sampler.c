@@ -292,11 +292,11 @@ tm_sampler_detach(tm_log *log)
 }
 
 void
-tm_sampler_note_gpu_failure(int device)
+tm_sampler_note_gpu_failure(int device, uint64_t reserved_bytes)
 {
     lock();
     if (sampler.measures)
-        tm_gpus_note_failure(&sampler.history, device);
+        tm_gpus_note_failure(&sampler.history, device, reserved_bytes);
     sampler.has_unsaved_news = true;
     unlock();
 }

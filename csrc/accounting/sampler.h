@@ -28,7 +28,7 @@ void tm_sampler_set_clock_listener(void (*listener)(void));
 tm_status tm_sampler_attach(tm_log *log, tm_error *error);
 void tm_sampler_detach(tm_log *log);
 
-void tm_sampler_note_gpu_failure(int device);
+void tm_sampler_note_gpu_failure(int device, uint64_t reserved_bytes);
 
 /* See tm_tree_forks. It returns 0 at once if a measurement is under way. */
 size_t tm_sampler_forks(pid_t *out, size_t most);

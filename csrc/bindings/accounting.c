@@ -31,12 +31,13 @@ watch_driver(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 }
 
 static PyObject *
-note_gpu_failure(PyObject *Py_UNUSED(module), PyObject *argument)
+note_gpu_failure(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     int device;
-    if (!tm_py_to_device(argument, &device))
+    unsigned long long reserved_bytes;
+    if (!PyArg_ParseTuple(arguments, "O&K", tm_py_to_device, &device, &reserved_bytes))
         return NULL;
-    tm_sampler_note_gpu_failure(device);
+    tm_sampler_note_gpu_failure(device, reserved_bytes);
     Py_RETURN_NONE;
 }
 
@@ -192,7 +193,7 @@ static PyMethodDef functions[] = {
     {"growth", growth, METH_VARARGS, NULL},
     {"history", history, METH_VARARGS, NULL},
     {"join_reports", join_reports, METH_VARARGS, NULL},
-    {"note_gpu_failure", note_gpu_failure, METH_O, NULL},
+    {"note_gpu_failure", note_gpu_failure, METH_VARARGS, NULL},
     {"publish", publish, METH_VARARGS, NULL},
     {"start_sampler", start_sampler, METH_O, NULL},
     {"freeze_sampler", freeze_sampler, METH_NOARGS, NULL},

@@ -1,10 +1,12 @@
 """The itemised GPU against `nvidia-smi`, and against the libraries' own counts."""
 
 import json
+import sys
 
 import pytest
-from job_support import MIB, run_job
-from support import build_c_program, run_c_program
+import torchmem
+from job_support import MIB, run_job, write_job
+from support import build_c_program, run, run_c_program
 
 LIBRARIES = """
     import json, os, subprocess, cupy, torch, torch.distributed as dist
@@ -72,6 +74,59 @@ def test_the_async_backend_is_recorded(tmp_path):
     assert report["host"]["gpus"][0]["parts"]["tensors"] == peak["bytes"]
 
 
+LIGHTNING = """
+    import json, sys, lightning, torch, torchmem, transformers
+    if sys.argv[1] == "ours":
+        torchmem.install()
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=4))
+
+        def training_step(self, ids):
+            loss = self.gpt2(input_ids=ids, labels=ids, use_cache=False).loss
+            if self.global_step == 5:
+                try:
+                    torch.empty(1 << 40, device="cuda")
+                finally:
+                    print(json.dumps([torch.cuda.memory_reserved(), torch.cuda.memory_allocated()]))
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    trainer = lightning.Trainer(
+        devices=1, precision="bf16-mixed", max_epochs=1, enable_progress_bar=False,
+        callbacks=[torchmem.LightningCallback()],
+    )
+    tokens = torch.randint(30_000, (32, 512))
+    trainer.fit(Model(), torch.utils.data.DataLoader(tokens, batch_size=4))
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("allocator", ["stock", "expandable", "ours"])
+def test_a_recording_that_starts_late_itemises_a_failure(tmp_path, allocator):
+    """Lightning moves the model to the GPU before it starts a callback."""
+    pytest.importorskip("lightning")
+    write_job(tmp_path, LIGHTNING)
+    env = (
+        {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"} if allocator == "expandable" else {}
+    )
+    ran = run(sys.executable, "job.py", allocator, cwd=tmp_path, env=env, check=False)
+    assert "OutOfMemoryError" in ran.stderr, ran.stderr
+    reserved, allocated = json.loads(ran.stdout.splitlines()[-1])
+    (path,) = tmp_path.rglob("torchmem-failures/*.tmem")
+    failure = torchmem.load(path).out_of_memory
+    use = failure.to_dict()["process_use"]
+    parts = use["parts"]
+    assert (parts["tensors"] + parts.get("cache", 0), parts["tensors"]) == (reserved, allocated)
+    assert parts.get("unexplained", 0) < use["bytes"] / 20
+
+
 def test_memory_reserved_before_the_recording_is_still_torch_s(tmp_path):
     uses = ("base", "accounting/gpus.c", "accounting/history.c")
-    run_c_program(build_c_program("gpus_test.c", tmp_path, uses=uses))
+    program = build_c_program("gpus_test.c", tmp_path, uses=uses)
+    for case in ("one", "growing", "two"):
+        run_c_program(program, case)

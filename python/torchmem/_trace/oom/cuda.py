@@ -79,11 +79,11 @@ def _survey(device: int, levels: tuple[int, int]) -> _Survey:
 
 def _describe(device: int, requested: int, allowed: int, free: int) -> tuple[int, Figures]:
     """Runs on the failing thread, once the allocator has released its lock. Allocates no tensor."""
-    accounting.note_gpu_failure(device)
     stats = torch.cuda.memory_stats_as_nested_dict(device)
     allocated, active, reserved = (
         stats[f"{name}_bytes"]["all"]["current"] for name in ("allocated", "active", "reserved")
     )
+    accounting.note_gpu_failure(device, reserved)
     survey = _survey(device, (allocated, reserved))
     flags = Flag.EXPANDABLE_SEGMENTS if survey.is_expandable else Flag(0)
     if torch.cuda.get_allocator_backend() == "torchmem":
