@@ -78,6 +78,8 @@ LIGHTNING = """
     import json, sys, lightning, torch, torchmem, transformers
     if sys.argv[1] == "ours":
         torchmem.install()
+    # Expandable segments would fill the GPU before they fail, and other tests are using it.
+    torch.cuda.set_per_process_memory_fraction(0.5)
 
     class Model(lightning.LightningModule):
         def __init__(self):
