@@ -39,3 +39,6 @@ for step in range(4):
 
 sys.stdout.write(f"{rank} made {dist.group.WORLD._get_sequence_number_for_group()} collectives\n")
 dist.destroy_process_group()
+# Gloo's threads outlive that call, and need the GIL to drop their last tensors. If Python is
+# already exiting by then, torch aborts the process, with or without torchmem.
+time.sleep(0.5)
