@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/own_pages.h"
+
 static uint64_t *
 slot_at(const tm_map *map, size_t index)
 {
@@ -18,6 +20,21 @@ slot_for(const tm_map *map, uint64_t key)
     return slot_at(map, index);
 }
 
+static size_t
+table_bytes(const tm_map *map)
+{
+    return (map->capacity + 1) * map->slot_words * sizeof(uint64_t);
+}
+
+static void
+free_table(const tm_map *map)
+{
+    if (map->has_own_pages)
+        tm_own_pages_free(map->slots, table_bytes(map));
+    else
+        free(map->slots);
+}
+
 bool
 tm_map_reserve(tm_map *map, size_t count)
 {
@@ -29,7 +46,8 @@ tm_map_reserve(tm_map *map, size_t count)
     for (grown.capacity = 16; grown.capacity / 2 < count;)
         grown.capacity *= 2;
     size_t slot_bytes = map->slot_words * sizeof(uint64_t);
-    grown.slots = calloc(grown.capacity + 1, slot_bytes);
+    grown.slots = map->has_own_pages ? tm_own_pages_grow(NULL, 0, table_bytes(&grown))
+                                     : calloc(grown.capacity + 1, slot_bytes);
     if (grown.slots == NULL)
         return false;
     if (map->slots != NULL) {
@@ -37,7 +55,7 @@ tm_map_reserve(tm_map *map, size_t count)
             if (*slot_at(map, index) != 0)
                 memcpy(slot_for(&grown, *slot_at(map, index)), slot_at(map, index), slot_bytes);
         memcpy(slot_at(&grown, grown.capacity), slot_at(map, map->capacity), slot_bytes);
-        free(map->slots);
+        free_table(map);
     }
     *map = grown;
     return true;
@@ -106,6 +124,6 @@ tm_map_next(const tm_map *map, size_t *cursor, uint64_t *key)
 void
 tm_map_free(tm_map *map)
 {
-    free(map->slots);
-    *map = (tm_map){.slot_words = map->slot_words};
+    free_table(map);
+    *map = (tm_map){.slot_words = map->slot_words, .has_own_pages = map->has_own_pages};
 }

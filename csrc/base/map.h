@@ -14,11 +14,14 @@ typedef struct {
     size_t slot_words;
     size_t capacity; /* a power of two, or 0 */
     size_t count;
-    bool has_zero_key;
+    bool has_zero_key, has_own_pages;
 } tm_map;
 
 /* An empty map. Values may need at most 8-byte alignment. */
 #define TM_MAP_OF(value_type) {.slot_words = 1 + (sizeof(value_type) + 7) / 8}
+/* The same, kept outside malloc for the reason that own_pages.h gives. */
+#define TM_PAGED_MAP_OF(value_type)                                                                \
+    {.slot_words = 1 + (sizeof(value_type) + 7) / 8, .has_own_pages = true}
 
 static inline size_t
 tm_map_home(const tm_map *map, uint64_t key)

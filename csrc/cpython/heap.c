@@ -46,6 +46,8 @@ typedef struct {
     uint32_t referrers; /* the head of a list of the later ones */
 } vertex;
 
+typedef TM_VEC(vertex) vertex_table; /* paged */
+
 typedef struct {
     uint32_t vertex, next;
 } referrer;
@@ -53,8 +55,8 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     PyObject *classify, *expand; /* NULL once closed */
-    TM_VEC(vertex) vertices;
-    TM_VEC(referrer) referrers;
+    vertex_table vertices;
+    TM_VEC(referrer) referrers; /* paged */
     TM_VEC(uint32_t) deferred, late;
     tm_map by_object, by_address, kinds;
     uint32_t entered;        /* every vertex before this one has been taken from the queue */
@@ -77,8 +79,8 @@ static uint32_t
 reach(heap_graph *self, tm_map *index, uintptr_t key, PyObject *object)
 {
     if (self->vertices.count >= NONE - 1 || self->referrers.count >= NONE - 1 ||
-        !TM_VEC_RESERVE(&self->vertices, self->vertices.count + 1) ||
-        !TM_VEC_RESERVE(&self->referrers, self->referrers.count + 1))
+        !TM_PAGED_VEC_RESERVE(&self->vertices, self->vertices.count + 1) ||
+        !TM_PAGED_VEC_RESERVE(&self->referrers, self->referrers.count + 1))
         goto no_memory;
     bool is_new = true;
     uint32_t unindexed;
@@ -444,11 +446,9 @@ static PyObject *
 graph_close(heap_graph *self, PyObject *Py_UNUSED(ignored))
 {
     /* Releasing an object can run any code, which must find the graph already empty. */
-    vertex *vertices = self->vertices.items;
-    size_t count = self->vertices.count;
-    self->vertices.items = NULL;
-    TM_VEC_FREE(&self->vertices);
-    TM_VEC_FREE(&self->referrers);
+    vertex_table vertices = self->vertices;
+    self->vertices = (vertex_table){0};
+    TM_PAGED_VEC_FREE(&self->referrers);
     TM_VEC_FREE(&self->deferred);
     TM_VEC_FREE(&self->late);
     tm_map_free(&self->by_object);
@@ -457,9 +457,9 @@ graph_close(heap_graph *self, PyObject *Py_UNUSED(ignored))
     Py_CLEAR(self->expand);
     Py_CLEAR(self->classify);
     /* Referrers go first, so that a chain that only we still hold is freed link by link. */
-    for (size_t i = 0; i < count; i++)
-        Py_XDECREF(vertices[i].object);
-    free(vertices);
+    for (size_t i = 0; i < vertices.count; i++)
+        Py_XDECREF(vertices.items[i].object);
+    TM_PAGED_VEC_FREE(&vertices);
     Py_RETURN_NONE;
 }
 
@@ -478,7 +478,7 @@ graph_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)
     self->finds_samples = finds_samples;
     self->classify = Py_NewRef(classify);
     self->expand = Py_NewRef(expand);
-    self->by_object = self->by_address = (tm_map)TM_MAP_OF(uint32_t);
+    self->by_object = self->by_address = (tm_map)TM_PAGED_MAP_OF(uint32_t);
     self->kinds = (tm_map)TM_MAP_OF(int);
     return (PyObject *)self;
 }

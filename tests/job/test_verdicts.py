@@ -12,9 +12,11 @@ import numpy as np
 import pytest
 import torch
 from job_support import MIB, watched
+from support import ROOT, run_python
 from torch import nn
 
 pytestmark = pytest.mark.usefixtures("no_garbage")
+FINDS_HELPERS = {"PYTHONPATH": f"{ROOT / 'tests'}:{ROOT / 'tests' / 'job'}"}
 
 
 def train(steps, after_step=lambda step: None, length=lambda step: 4):
@@ -62,6 +64,67 @@ def test_memory_that_no_allocator_gives_still_denies_an_all_clear():
     growth = watched(lambda: train(40, map_more)).growth
     assert growth.verdict == "grows"
     assert growth.bytes_per_step == pytest.approx(2 * MIB, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("mib_by_step", "expected"),
+    [
+        ({5: 200}, {"tensors"}),
+        ({25: 200}, {"tensors"}),
+        ({5: 20, 15: 60, 25: 200}, {"tensors", "unexplained"}),
+    ],
+    ids=["one early rise", "one late rise", "uneven growth"],
+)
+def test_beside_a_small_leak_only_what_keeps_rising_is_growth(mib_by_step, expected):
+    """It has its own process, since a rise counts as large only against the resident size."""
+    source = f"""
+        import mmap, torch
+        from job_support import MIB, watched
+
+        def serve():
+            model, kept, maps = torch.nn.Linear(8, 1024).requires_grad_(False), [], []
+            for step in range(40):
+                kept.append(model(torch.ones(8)))
+                if mib := {mib_by_step}.get(step - 1):
+                    maps.append(mmap.mmap(-1, mib * MIB, mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
+
+        print(*(site.memory for site in watched(serve).growth.sites))
+    """
+    assert set(run_python(source, env=FINDS_HELPERS).stdout.split()) == expected
+
+
+def test_searches_on_many_threads_leave_no_memory_behind():
+    """malloc gives each thread an arena, which would keep the tables of a search made there."""
+    source = """
+        import threading, torch
+        from job_support import MIB
+        from torchmem._leaks.search import Search
+
+        def resident_bytes():
+            with open("/proc/self/status") as status:
+                return int(status.read().partition("RssAnon:")[2].split()[0]) << 10
+
+        def search():
+            with Search(bounded=True) as found:
+                found.walk_all()
+
+        def serve():
+            with one_at_a_time:
+                search()
+            all_searched.wait()
+
+        rows = [[[] for _ in range(500)] for _ in range(500)]
+        shared = [list(row) for row in rows]
+        bytearray(30 * MIB)  # After freeing this, glibc takes blocks up to its size from arenas.
+        one_at_a_time, all_searched = threading.Lock(), threading.Barrier(9)
+        search()
+        before = resident_bytes()
+        for _ in range(8):
+            threading.Thread(target=serve).start()
+        all_searched.wait()
+        print((resident_bytes() - before) // MIB)
+    """
+    assert int(run_python(source, env=FINDS_HELPERS).stdout) < 24
 
 
 @pytest.mark.parametrize(("epochs", "steps"), [(2, 30), (3, 7), (3, 50), (4, 33)])

@@ -41,7 +41,8 @@ def judge_rest(readings: Readings, found: Sequence[Site]) -> Site | str | None:
     """A site if resident memory grows beyond what `found` explains, or a doubt if it may.
 
     A healthy heap also creeps up for a while, as blocks of new sizes fragment it. So free heap
-    must grow by much, and either evenly or from its usual cause: small blocks that stay.
+    must grow by much, and either evenly or from its usual cause: small blocks that stay. Even with
+    that cause it must keep rising, since one jump beside a small leak is no part of the leak.
     """
     gains, resident = _gains(readings), readings.resident_bytes[-1]
     total, steps = sum(gains), readings.tensors.stride * readings.tensors.length * 3 // 4
@@ -50,7 +51,8 @@ def judge_rest(readings: Readings, found: Sequence[Site]) -> Site | str | None:
         return None
     is_large = total >= max(_LEAST_UNEVEN_GAIN_BYTES, resident // 8)
     cause = max(on_host, key=lambda site: site.count, default=None)
-    is_plain = is_large and (cause is not None or min(gains) >= max(gains) / 2)
+    keeps_rising = min(gains[-2:]) >= total / 10
+    is_plain = is_large and ((cause is not None and keeps_rising) or min(gains) >= max(gains) / 2)
     is_free_heap = heap_samples.free_bytes() - readings.first_free_bytes >= total // 2
     if not is_plain and (is_free_heap or not trend.is_even(gains)):
         if gains[-1] < max(_LEAST_GAIN_BYTES, resident // 25):
