@@ -6,7 +6,7 @@ import pytest
 from support import build_c_program, run_c_program
 
 USES = (
-    *(f"base/{name}.c" for name in ("lock", "map", "stats", "status", "vec")),
+    *(f"base/{name}.c" for name in ("lock", "map", "own_pages", "stats", "status", "vec")),
     *("alloc", "backend", "os"),
 )
 
