@@ -171,5 +171,6 @@ def test_every_verb_reads_a_file_that_is_larger_than_its_memory(tmp_path):
     """
     with torchmem.record(path=tmp_path / "short"):
         churn(10)
-    run_python(source)
+    # By default glibc moves this threshold as it goes, which adds 9 MiB to some runs by chance.
+    run_python(source, env={"MALLOC_MMAP_THRESHOLD_": str(128 << 10)})
     path.unlink()
