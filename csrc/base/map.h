@@ -17,11 +17,13 @@ typedef struct {
     bool has_zero_key, has_own_pages;
 } tm_map;
 
+#define TM_MAP_SLOT_WORDS(value_type) (1 + (sizeof(value_type) + 7) / 8)
+
 /* An empty map. Values may need at most 8-byte alignment. */
-#define TM_MAP_OF(value_type) {.slot_words = 1 + (sizeof(value_type) + 7) / 8}
+#define TM_MAP_OF(value_type) {.slot_words = TM_MAP_SLOT_WORDS(value_type)}
 /* The same, kept outside malloc for the reason that own_pages.h gives. */
 #define TM_PAGED_MAP_OF(value_type)                                                                \
-    {.slot_words = 1 + (sizeof(value_type) + 7) / 8, .has_own_pages = true}
+    {.slot_words = TM_MAP_SLOT_WORDS(value_type), .has_own_pages = true}
 
 static inline size_t
 tm_map_home(const tm_map *map, uint64_t key)

@@ -2,9 +2,10 @@
 
 #include <string.h>
 
+/* Each growth is a system call, and unused pages are free. */
 enum {
     FEWEST_PAGED_ITEMS = 4096
-}; /* Each growth is a system call, and unused pages are free. */
+};
 
 static size_t
 next_capacity(size_t capacity, size_t wanted)
